@@ -1,0 +1,100 @@
+"""Checked, read-only views of an AnnData, shared by every verb."""
+
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import keys
+from stkit.errors import InputError
+
+
+def lookup(container: Any, key: str, where: str) -> Any:
+    """Return `container[key]`, or raise an error that suggests the nearest name."""
+    if key in container:
+        return container[key]
+    names = [str(name) for name in container]
+    close = get_close_matches(str(key), names, n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(names[:12]) or 'nothing'}."
+    raise InputError(f"{where} has no {key!r}. {advice}")
+
+
+def slice_rows(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, np.ndarray]:
+    """Row numbers of each slice, in section order. Data without the default column is one slice."""
+    if slice_key == keys.SLICE and slice_key not in adata.obs:
+        return {"slice": np.arange(adata.n_obs)}
+    column = lookup(adata.obs, slice_key, "obs")
+    if column.isna().any():
+        raise InputError(
+            f"Spot {column.index[column.isna()][0]!r} has no {slice_key!r}. Name its slice or drop it."
+        )
+    groups = column.groupby(column, observed=True, sort=False).indices
+    order = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column.unique()
+    return {str(name): groups[name] for name in order if name in groups}
+
+
+def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str]]:
+    """Slice names of each specimen, in section order."""
+    members: dict[str, list[str]] = {}
+    for name, rows in slice_rows(adata, slice_key).items():
+        found = adata.obs[keys.SPECIMEN].iloc[rows].unique() if keys.SPECIMEN in adata.obs else ["specimen"]
+        if len(found) > 1:
+            raise InputError(f"Slice {name!r} lies in several specimens. Split it into one slice for each.")
+        members.setdefault(str(found[0]), []).append(name)
+    return members
+
+
+def describe_spot(adata: AnnData, row: int, slice_key: str = keys.SLICE) -> str:
+    """Name a spot and its slice, for an error message."""
+    place = f" of slice {str(adata.obs[slice_key].iloc[row])!r}" if slice_key in adata.obs else ""
+    return f"spot {adata.obs_names[row]!r}{place}"
+
+
+def finite_rows(adata: AnnData, key: str, slice_key: str = keys.SLICE) -> np.ndarray:
+    """`obsm[key]` as a dense array of finite numbers."""
+    stored = lookup(adata.obsm, key, "obsm")
+    values = stored.toarray() if sparse.issparse(stored) else np.asarray(stored)
+    values = values.reshape(adata.n_obs, -1).astype(np.result_type(values, np.float32), copy=False)
+    bad = np.flatnonzero(~np.isfinite(values).all(axis=1))
+    if len(bad):
+        raise InputError(
+            f"obsm[{key!r}] is missing or infinite at {describe_spot(adata, bad[0], slice_key)} "
+            f"({len(bad)} spots in all). Fill in those values or drop those spots."
+        )
+    return values
+
+
+def positions(adata: AnnData, spatial_key: str = keys.SPATIAL, slice_key: str = keys.SLICE) -> np.ndarray:
+    """Finite x and y of every spot, as float64."""
+    values = finite_rows(adata, spatial_key, slice_key)
+    if values.shape[1] not in (2, 3):
+        raise InputError(f"obsm[{spatial_key!r}] has {values.shape[1]} columns. It must hold x and y.")
+    return np.ascontiguousarray(values[:, :2], dtype=np.float64)
+
+
+def matrix(adata: AnnData, layer: str | None = None, slice_key: str = keys.SLICE) -> sparse.csr_matrix:
+    """Finite expression as float32 CSR, from any storage. It may share memory: never write to it."""
+    stored = adata.X if layer is None else lookup(adata.layers, layer, "layers")
+    if stored is None or 0 in adata.shape:
+        raise InputError("The data hold no expression values. Put counts in X or name a layer.")
+    if not sparse.issparse(stored) and not isinstance(stored, np.ndarray):
+        stored = stored[:]  # backed
+    values = sparse.csr_matrix(stored, dtype=np.float32)
+    if not values.has_canonical_format:
+        values = values.copy()
+        values.sum_duplicates()
+    if not np.isfinite(values.data).all():
+        row = np.searchsorted(values.indptr, np.argmin(np.isfinite(values.data)), side="right") - 1
+        raise InputError(
+            f"Expression is missing or infinite at {describe_spot(adata, int(row), slice_key)}. "
+            "Fill in those values or drop those spots."
+        )
+    return values
+
+
+def record(adata: AnnData) -> dict[str, Any]:
+    """`uns["stkit"]`, created if need be."""
+    return adata.uns.setdefault(keys.UNS, {})

@@ -1,0 +1,21 @@
+"""The verbs on AnnData. Each loads on first use, so aligning never waits for torch."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "align": "_align",
+    "align_pair": "_align_pair",
+    "stack": "_stack",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"stkit.tl.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'stkit.tl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,11 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("STKIT_DATA"):
+        pytest.skip("STKIT_DATA does not name the folder of real data")
+    return Path(os.environ["STKIT_DATA"])
