@@ -1,0 +1,1 @@
+"""Optimal transport and registration on plain arrays."""

@@ -1,0 +1,154 @@
+"""Maps of the plane that apply to any points, invert, compose and save as arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from stkit.errors import InputError
+
+
+def rotation(angle: float, *, mirror: bool = False) -> np.ndarray:
+    """The matrix that turns by `angle` radians, after flipping y if `mirror`."""
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.array([[cos, -sin], [sin, cos]]) * [1, -1 if mirror else 1]
+
+
+def _affine(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
+
+
+@dataclass(frozen=True)
+class Warp:
+    """A cubic B-spline displacement of the plane.
+
+    With a steepness below 1 the displacement is a contraction, so the map cannot fold and iteration inverts it.
+    """
+
+    to_lattice: np.ndarray  # 3 × 3 similarity from points to lattice indices
+    controls: np.ndarray  # 2 × rows × columns, in lattice units
+    inverted: bool = False
+
+    @property
+    def steepness(self) -> float:
+        """An upper bound on the norm of the displacement's Jacobian."""
+        padded = np.pad(self.controls, [(0, 0), (1, 1), (1, 1)], mode="edge")
+        along = (np.diff(padded, axis=1)[:, :, :-1], np.diff(padded, axis=2)[:, :-1])
+        return float(np.sqrt(sum(ndimage.maximum_filter((step**2).sum(axis=0), 5) for step in along).max()))
+
+    def apply(self, points: np.ndarray) -> np.ndarray:
+        """Move n × 2 points."""
+        target = _affine(self.to_lattice, points)
+        shift = self._displacement(target)
+        if self.inverted:
+            for _ in range(300):
+                previous, shift = shift, self._displacement(target - shift)
+                if not (np.abs(shift - previous) > 1e-11).any():
+                    break
+            shift = -shift
+        return points + shift @ np.linalg.inv(self.to_lattice[:2, :2]).T
+
+    def _displacement(self, indices: np.ndarray) -> np.ndarray:
+        inside = np.clip(indices, -2, np.add(self.controls.shape[1:], 1)).T
+        return np.column_stack(
+            [
+                ndimage.map_coordinates(axis, inside, order=3, prefilter=False, mode="nearest")
+                for axis in self.controls
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Smooth warps, in order, and then a rotation, mirror, scale and shift. `outer @ inner` composes."""
+
+    matrix: np.ndarray  # 3 × 3, homogeneous
+    warps: tuple[Warp, ...] = ()
+
+    @classmethod
+    def similarity(cls, linear: np.ndarray | None = None, shift: np.ndarray | float = 0.0) -> "Transform":
+        """The map `linear @ point + shift`; the identity by default."""
+        matrix = np.eye(3)
+        matrix[:2, :2] = np.eye(2) if linear is None else linear
+        matrix[:2, 2] = shift
+        return cls(matrix)
+
+    def apply(self, points: Any) -> np.ndarray:
+        """Move points, given as an array whose last axis is x and y."""
+        given = np.asarray(points, dtype=np.float64)
+        if given.shape[-1:] != (2,):
+            raise InputError(f"Points have shape {given.shape}. Pass x and y along the last axis.")
+        warped = reduce(lambda moved, warp: warp.apply(moved), self.warps, given.reshape(-1, 2))
+        return _affine(self.matrix, warped).reshape(given.shape)
+
+    def inverse(self) -> "Transform":
+        """The transform that undoes this one."""
+        undo = tuple(replace(warp, inverted=not warp.inverted) for warp in reversed(self.warps))
+        return Transform(np.eye(3), undo) @ Transform(np.linalg.inv(self.matrix))
+
+    def __matmul__(self, inner: "Transform") -> "Transform":
+        carried = tuple(replace(warp, to_lattice=warp.to_lattice @ inner.matrix) for warp in self.warps)
+        return Transform(self.matrix @ inner.matrix, inner.warps + carried)
+
+    @property
+    def rigid(self) -> "Transform":
+        """This transform without its warps."""
+        return Transform(self.matrix)
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether it turns the plane face down."""
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    @property
+    def scale(self) -> float:
+        """Output units for each input unit."""
+        return float(np.hypot(*self.matrix[:2, 0]))
+
+    @property
+    def angle(self) -> float:
+        """Degrees turned, from x towards y, after any mirroring of y."""
+        return float(np.degrees(np.arctan2(self.matrix[1, 0], self.matrix[0, 0])))
+
+    def to_arrays(self) -> dict[str, Any]:
+        """Nested arrays that h5ad can store."""
+        return {
+            "matrix": self.matrix,
+            "warps": {str(n): vars(warp).copy() for n, warp in enumerate(self.warps)},
+        }
+
+    @classmethod
+    def from_arrays(cls, stored: Mapping[str, Any]) -> "Transform":
+        """Undo `to_arrays`."""
+        warps = stored["warps"]
+        return cls(stored["matrix"], tuple(Warp(**warps[str(n)]) for n in range(len(warps))))
+
+
+def procrustes(
+    source: np.ndarray,
+    target: np.ndarray,
+    weights: np.ndarray | None = None,
+    *,
+    mirror: bool | None = None,
+    scale: float | None = 1.0,
+) -> Transform:
+    """The similarity T that minimises Σ weights · ‖target − T(source)‖².
+
+    `mirror` and `scale` are fitted when `None`, and otherwise held at the value given.
+    """
+    weights = np.full(len(source), 1 / len(source)) if weights is None else weights / weights.sum()
+    source_mean, target_mean = weights @ source, weights @ target
+    centred = source - source_mean
+    left, strengths, right = np.linalg.svd((target - target_mean).T @ (centred * weights[:, None]))
+    if mirror is None and strengths[1] <= 1e-9 * strengths[0]:
+        mirror = False  # points on a line fit either way up
+    if mirror is not None and (np.linalg.det(left @ right) < 0) != mirror:
+        left[:, 1] *= -1
+        strengths[1] *= -1
+    if scale is None:
+        scale = strengths.sum() / (weights @ (centred**2).sum(axis=1))
+    linear = scale * left @ right
+    return Transform.similarity(linear, target_mean - linear @ source_mean)
