@@ -1,15 +1,228 @@
-"""Quality filters, shared genes and normalisation."""
+"""Counts, quality filters, shared genes and normalisation."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys
 from stkit.errors import InputError
 
+__all__ = [
+    "counts",
+    "filter_genes",
+    "filter_spots",
+    "find_counts",
+    "log_normalize",
+    "match_genes",
+    "quality",
+    "shared_genes",
+]
+
+_COUNT_LAYERS = ("counts", "count", "raw_counts", "raw", "umi")
+_ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "ensembl", "feature_id", "accession")
+_SYMBOL_COLUMNS = ("gene_symbols", "gene_symbol", "symbol", "gene_name", "gene_names", "feature_name")
+_ENSEMBL = r"^(ENS[A-Z]*G\d+)(?:\.\d+)?$"
+
 
 def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SLICE) -> sparse.csr_matrix:
-    """Counts as float32 CSR, which may share memory with `adata`. Scaled values are refused."""
+    """Counts as float32 CSR, which may share memory with `adata`.
+
+    Whole numbers and values proportional to them (per volume, per total, averages) pass. Logged or scaled
+    values in any one slice are refused. Without `layer`, counts are sought as in `find_counts`.
+    """
+    if layer is None and (found := find_counts(adata)) is not adata:
+        if found.var_names.equals(adata.var_names):
+            adata = found
+        elif found.var_names.is_unique and adata.var_names.isin(found.var_names).all():
+            adata = found[:, adata.var_names]
     values = _access.matrix(adata, layer, slice_key)
-    if values.nnz and values.data.min() < 0:
-        raise InputError("Expression has negative values, so it was scaled. Pass raw counts with `layer`.")
+    flagged = layer is None and "log1p" in adata.uns
+    groups = {f" of slice {name!r}": rows for name, rows in _access.slice_rows(adata, slice_key).items()}
+    everything = {"": np.arange(adata.n_obs)}
+    negative = values.nnz and values.data.min() < 0
+    for place, rows in ((groups if slice_key in adata.obs else {}) | everything).items():
+        if negative:
+            fault = "has negative values, so it was scaled" if values[rows].min() < 0 else None
+        else:
+            fault = _fault(values, rows, flagged)
+        if fault:
+            raise InputError(
+                f"Expression{place} {fault}, and counts are needed. "
+                "Put raw counts in X or in a layer named 'counts', or name their layer with `layer`."
+            )
     return values
+
+
+def find_counts(adata: AnnData) -> AnnData:
+    """`adata` itself if X holds its best counts, else a new object with a counts layer or `raw` as X."""
+    options = [(adata.layers[name], adata.var) for name in adata.layers if name.lower() in _COUNT_LAYERS]
+    if adata.raw is not None:
+        options.append((adata.raw.X, adata.raw.var))
+    if not options:
+        return adata
+    rows = _spread(np.arange(adata.n_obs))
+
+    def rank(stored: np.ndarray | None, flagged: bool = False) -> int:
+        if stored is None:
+            return 3
+        sample = sparse.csr_matrix(stored[rows], dtype=np.float32)
+        if (sample.data < 0).any() or _fault(sample, np.arange(len(rows)), flagged):
+            return 2
+        return int((sample.data % 1).any())
+
+    ranks = [rank(adata.X, "log1p" in adata.uns)] + [rank(stored) for stored, _ in options]
+    best = int(np.argmin(ranks))
+    if best == 0 or (ranks[best] == 2 and adata.X is not None):
+        return adata
+    stored, var = options[best - 1]
+    uns = {key: value for key, value in adata.uns.items() if key != "log1p"}
+    layers = dict(adata.layers) if var is adata.var else None
+    found = AnnData(stored if isinstance(stored, np.ndarray) else stored[:], uns=uns, layers=layers)
+    found.obs, found.var = adata.obs.copy(), var.copy()
+    found.obsm = dict(adata.obsm)
+    return found
+
+
+def _spread(rows: np.ndarray, most: int = 48) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
+
+def _fault(values: sparse.csr_matrix, rows: np.ndarray, flagged: bool) -> str | None:
+    """Why these rows are not proportional to counts, if they show it. `flagged` is scanpy's log1p mark."""
+    sample = values[_spread(rows)]
+    if not (sample.data % 1).any():
+        return None
+    spots = [spot for spot in np.split(sample.data.astype(float), sample.indptr[1:-1]) if spot.any()]
+    levels = []  # a spot's commonest values, which are its lowest counts
+    for spot in spots:
+        distinct, times = np.unique(spot[spot > 0].astype(np.float32), return_counts=True)
+        levels.append(distinct[np.argsort(-times, kind="stable")[:6]].astype(float))
+    plain = _share_of_multiples(levels)
+    if plain > 0.8:
+        return None
+    if sample.data.max() < 25:
+        sums = np.array([spot.sum() for spot in spots])
+        spread = np.ptp(sums) / sums.mean() - 1e-5
+        for base in np.log([np.e, 2, 10]):
+            totals = np.array([np.expm1(base * spot).sum() for spot in spots])
+            same_totals = len(spots) > 4 and np.ptp(totals) / totals.mean() < min(0.02, spread / 5)
+            undone = _share_of_multiples([np.expm1(base * level) for level in levels])
+            if flagged or same_totals or undone > max(0.5, plain + 0.3):
+                return "is log-transformed"
+    part = values[rows]
+    mean, square = (np.bincount(part.indices, part.data**power) / len(rows) for power in (1, 2))
+    variance = (square - mean**2)[mean > 0] * len(rows) / max(len(rows) - 1, 1)
+    return "is scaled to unit variance" if len(variance) > 4 and np.median(abs(variance - 1)) < 1e-3 else None
+
+
+def _share_of_multiples(levels: list[np.ndarray]) -> float:
+    """The share of values that are whole multiples of one step per spot, as counts times a size factor are."""
+    hits, tried = 0, 0
+    for level in levels:
+        if len(level) > 1:
+            steps = np.r_[level[0] / [1, 2, 3], np.diff(np.sort(level)).min(), 1]
+            ratios = level[1:] / steps[:, None]
+            whole = (abs(ratios - ratios.round()) < 0.01) & (ratios > 0.5) & (ratios < 1e4)
+            hits, tried = hits + whole.sum(axis=1).max(), tried + len(level) - 1
+    return hits / tried if tried > 9 else 0.0
+
+
+def log_normalize(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+    """log1p of counts per 10,000, as a new float32 CSR matrix. Empty spots stay empty."""
+    result = sparse.csr_matrix(counts, dtype=np.float32, copy=True)
+    totals = np.asarray(result.sum(axis=1)).ravel()
+    result.data *= np.repeat(1e4 / np.where(totals > 0, totals, 1), np.diff(result.indptr))
+    np.log1p(result.data, out=result.data)
+    return result
+
+
+def _depth(values: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Counts and detected genes of each spot."""
+    return np.asarray(values.sum(axis=1)).ravel(), values.count_nonzero(axis=1)
+
+
+def filter_spots(
+    adata: AnnData, *, min_counts: float = 1, min_genes: int = 1, layer: str | None = None
+) -> AnnData:
+    """A copy without the spots that have fewer than `min_counts` counts or `min_genes` detected genes."""
+    totals, genes = _depth(counts(adata, layer=layer))
+    keep = (totals >= min_counts) & (genes >= min_genes)
+    if not keep.any():
+        raise InputError(f"No spot has {min_counts} counts and {min_genes} genes. Lower those thresholds.")
+    return adata[keep].to_memory(copy=True)
+
+
+def filter_genes(adata: AnnData, *, min_spots: int = 1, layer: str | None = None) -> AnnData:
+    """A copy without the genes detected in fewer than `min_spots` spots."""
+    keep = counts(adata, layer=layer).count_nonzero(axis=0) >= min_spots
+    if not keep.any():
+        raise InputError(f"No gene is detected in {min_spots} spots. Lower that threshold.")
+    return adata[:, keep].to_memory(copy=True)
+
+
+def quality(
+    adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL
+) -> pd.DataFrame:
+    """One row a slice: `slice`, `spots`, `median_counts`, `median_genes`, `empty_spots` and `pieces`."""
+    totals, genes = _depth(counts(adata, layer=layer, slice_key=slice_key))
+    table = [
+        (name, len(rows), np.median(totals[rows]), np.median(genes[rows]), np.sum(totals[rows] == 0), 1)
+        for name, rows in _access.slice_rows(adata, slice_key).items()
+    ]
+    return pd.DataFrame(
+        table, columns=["slice", "spots", "median_counts", "median_genes", "empty_spots", "pieces"]
+    )
+
+
+def shared_genes(a: AnnData, b: AnnData) -> tuple[np.ndarray, np.ndarray]:
+    """Column numbers in `a` and in `b` of the genes that both measure, in the order of `a`.
+
+    Genes match by ID, then by symbol, then by symbol in any letter case, wherever the match is one to one.
+    """
+    in_a, in_b = match_genes([a.var, b.var], names=["the first slice", "the second slice"])
+    return in_a, in_b
+
+
+def match_genes(tables: Sequence[pd.DataFrame], *, names: Sequence[str]) -> list[np.ndarray]:
+    """Row numbers, in each of several `var` tables, of the genes in all. `names` is for error messages."""
+    if all(table.index.equals(tables[0].index) for table in tables):
+        return [np.arange(len(table)) for table in tables]
+    spellings = [_spellings(table) for table in tables]
+    # A slice that has both IDs and symbols links those that have only one of them.
+    hub = int(np.argmax([spelling.notna().any().sum() for spelling in spellings]))
+    found = np.full((len(tables), len(tables[hub])), -1)
+    found[hub] = np.arange(len(tables[hub]))
+    for number, theirs in enumerate(spellings):
+        match = found[number]
+        for kind in theirs:
+            left = spellings[hub][kind][match < 0].dropna().drop_duplicates(keep=False)
+            right = theirs[kind].drop(match[match >= 0]).dropna().drop_duplicates(keep=False)
+            at = pd.Index(right).get_indexer(left)
+            match[left.index[at >= 0]] = right.index[at[at >= 0]]
+        if not (found[: number + 1] >= 0).all(axis=0).any():
+            ours, others = (", ".join(map(str, tables[i].index[:3])) for i in (hub, number))
+            raise InputError(
+                f"No gene is shared by all slices: {names[hub]} has {ours}, and {names[number]} has "
+                f"{others}. Use one kind of name, or add var['gene_ids'] or var['gene_symbols']."
+            )
+    found = found[:, (found >= 0).all(axis=0)]
+    return list(found[:, np.argsort(found[0])])
+
+
+def _spellings(var: pd.DataFrame) -> pd.DataFrame:
+    """The ways to name each gene, from the most to the least certain."""
+    own = pd.Series(var.index.astype(str), dtype=object)
+    columns = {str(name).lower(): var[name] for name in var}
+
+    def column(options: tuple[str, ...], default: pd.Series) -> pd.Series:
+        given = next((columns[name] for name in options if name in columns), default)
+        text = pd.Series(given.to_numpy(), dtype="string").replace("", pd.NA)
+        return text.fillna(default.astype("string"))
+
+    ensembl = own.str.extract(_ENSEMBL)[0]
+    ids = column(_ID_COLUMNS, ensembl).str.replace(_ENSEMBL, r"\1", regex=True)
+    symbols = column(_SYMBOL_COLUMNS, own.where(ensembl.isna()))
+    return pd.DataFrame({"id": ids, "symbol": symbols, "name": own, "any_case": symbols.str.casefold()})

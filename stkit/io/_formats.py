@@ -1,0 +1,405 @@
+"""One reader a format. Each returns counts with `obsm["spatial"]`, and units in `obs` where known."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import keys
+from stkit.errors import InputError
+from stkit.io import _join
+from stkit.io._combine import unique_names
+from stkit.io._limits import check_size
+from stkit.io._locate import is_zarr
+from stkit.io._store import load
+from stkit.io._text import NAME_COLUMN, logger, numbers, open_bytes, open_text, plain, read_matrix, reading
+
+Files = dict[str, Path]
+UNPLACED = "without_position"
+_CONTROL = r"(?i)blank[-_ ]?\d|negprb|negative\d|negcontrol|systemcontrol|falsecode|\w+codeword_"
+_NOTES = re.compile(rf"fov|cell|cellid|{_join.AXIS_COLUMN.pattern}")
+
+
+def _assemble(values: Any, spots: Any, var: pd.DataFrame, path: Path) -> AnnData:
+    """Counts without control probes."""
+    spots = pd.Index(np.asarray(spots), dtype=object)
+    if spots.has_duplicates:
+        raise InputError(
+            f"{path} lists the spot {_join.examples(spots[spots.duplicated()])} twice. Keep one."
+        )
+    genes = ~var.index.str.match(_CONTROL)
+    if "feature_types" in var and (expression := var["feature_types"] == "Gene Expression").any():
+        genes &= expression.to_numpy()
+    values, var = sparse.csr_matrix(values, dtype=np.float32), var[genes]
+    var.index = unique_names(var.index)
+    return AnnData(values if genes.all() else values[:, genes], obs=pd.DataFrame(index=spots), var=var)
+
+
+def _place(adata: AnnData, xy: np.ndarray, path: Path, wanted: np.ndarray | bool = True) -> AnnData:
+    """Give spots their positions. Those without one are left out, counted and reported."""
+    placed = np.isfinite(xy).all(axis=1)
+    if not (placed & wanted).any():
+        raise InputError(f"{path} puts no spot on the tissue. Check that it belongs to this slice.")
+    if not placed.all():
+        logger.warning(
+            "%s has no position for %d of %d spots, such as %s. They are left out.",
+            *(path, np.sum(~placed), len(xy), _join.examples(adata.obs_names[~placed])),
+        )
+    adata.obsm[keys.SPATIAL] = xy
+    adata.uns[UNPLACED] = int(np.sum(~placed))
+    return adata if (placed & wanted).all() else adata[placed & wanted].copy()
+
+
+def _place_by_table(adata: AnnData, table: pd.DataFrame, path: Path, *, on_tissue: bool = True) -> AnnData:
+    """Join positions by name, or by order if the table has no names."""
+    named = _join.xy_in_names(adata.obs_names[:1])
+    in_order = _join.rows_in_order(table)
+    rows, key = _join.match_rows(adata.obs_names, table, path)
+    if in_order and key in (None, "x"):
+        if len(table) == adata.n_obs + 1 and list(table.iloc[0]) == [
+            "0",
+            "1",
+        ]:  # the header that pandas writes
+            table = table.iloc[1:]
+        if len(table) != adata.n_obs:
+            raise InputError(
+                f"{path} has {len(table)} positions without names for {adata.n_obs} spots. "
+                "Give it the columns barcode,x,y."
+            )
+        xy = _join.xy_of(table, path)
+        if np.isfinite(named).all():  # names that hold the same positions tell the true order
+            named = _join.xy_in_names(adata.obs_names)
+            xy = named if np.allclose(np.sort(named, axis=0), np.sort(xy, axis=0), atol=1e-3) else xy
+        return _place(adata, xy, path)
+    if key is None:
+        raise _join.no_match(path, adata.obs_names, table)
+    table = table.iloc[np.where(rows >= 0, rows, rows.max())]
+
+    def column(name: str) -> np.ndarray:
+        return numbers(table[name], path, table.attrs.get("separator"))
+
+    for name in ("array_row", "array_col"):
+        if plain(name) in table:
+            adata.obs[name] = pd.to_numeric(column(plain(name)), downcast="integer")
+    flag = next((name for name in ("intissue", "selected") if name in table and on_tissue), None)
+    wanted = ~table[flag].astype(str).str.lower().isin(["0", "0.0", "false"]).to_numpy() if flag else True
+    return _place(adata, np.where(rows[:, None] >= 0, _join.xy_of(table, path), np.nan), path, wanted)
+
+
+def visium_units(adata: AnnData, scales: Any) -> float:
+    """Micrometres per pixel, from the 100 µm pitch of the grid. Space Ranger's spot diameter is only for display."""
+    if scales.get("microns_per_pixel"):
+        return float(scales["microns_per_pixel"])
+    if not {"array_row", "array_col"} <= set(adata.obs):
+        return np.nan
+    grid = adata.obs[["array_col", "array_row"]].to_numpy(float) * [50, 50 * np.sqrt(3)]
+    grid, xy = (
+        points - points.mean(axis=0) for points in (grid, np.asarray(adata.obsm[keys.SPATIAL], float)[:, :2])
+    )
+    if not (np.isfinite(grid).all() and np.isfinite(xy).all() and grid.any() and xy.any()):
+        return np.nan
+    stretch = np.linalg.svd(grid.T @ xy, compute_uv=False).sum() / np.sqrt((grid**2).sum() * (xy**2).sum())
+    return float(np.sqrt((grid**2).sum() / (xy**2).sum())) if stretch > 0.999 else np.nan
+
+
+@contextmanager
+def unzipped(path: Path) -> Iterator[Path]:
+    """A path that HDF5 can open: GEO gzips such files too."""
+    if path.suffix.lower() != ".gz":
+        yield path
+        return
+    with TemporaryDirectory() as folder:
+        with (
+            reading(path, "a gzip file"),
+            open_bytes(path) as source,
+            Path(folder, path.stem).open("wb") as copy,
+        ):
+            shutil.copyfileobj(source, copy)
+        yield Path(folder, path.stem)
+
+
+def _read_10x_counts(files: Files) -> AnnData:
+    path = files["counts"]
+    if "barcodes" not in files:
+        with reading(path, "a 10x count matrix"), unzipped(path) as readable:
+            with h5py.File(readable) as file:
+                group = file.get("matrix") or next(iter(file.values()), {})
+                genes, spots = group["shape"][:]
+                check_size(str(path), spots=spots, genes=genes, nonzeros=2 * len(group["data"]))
+            from scanpy import read_10x_h5
+
+            found = read_10x_h5(readable, gex_only=False)
+        return _assemble(found.X, found.obs_names, found.var, path)
+    from scipy.io import mminfo, mmread
+
+    # scanpy's reader needs fixed names and compression, and turns the gene NA into a missing value.
+    lists = {}
+    for role in ("barcodes", "features"):
+        with reading(files[role], f"a list of {role}"), open_text(files[role]) as stream:
+            separator = "," if ".csv" in files[role].suffixes else "\t"
+            lists[role] = pd.read_csv(stream, sep=separator, header=None, dtype=str, keep_default_na=False)
+    features = lists["features"].iloc[:, :3]
+    var = features.set_axis(["gene_ids", "symbol", "feature_types"][: features.shape[1]], axis=1)
+    var = var.set_index("symbol" if "symbol" in var else "gene_ids")
+    with reading(path, "a Matrix Market file"):
+        genes, spots, stored = mminfo(path)[:3]
+        check_size(str(path), spots=spots, genes=genes, nonzeros=3 * stored)
+        for role, size in (("barcodes", spots), ("features", genes)):
+            if len(lists[role]) != size:
+                raise InputError(
+                    f"{files[role]} lists {len(lists[role])} {role}, but {path.name} has {size}. One of them is "
+                    "truncated or from another sample; download them again."
+                )
+        return _assemble(mmread(path).T, lists["barcodes"][0], var, path)
+
+
+def read_tenx(files: Files, bin_size: int | None) -> AnnData:
+    """Visium, Visium HD and Xenium. squidpy needs images and fixed names, and spatialdata-io a complete run."""
+    table = _join.read_positions(files["coordinates"])
+    filtered = "filtered" in "/".join(files["counts"].parts[-2:]).lower()
+    adata = _place_by_table(_read_10x_counts(files), table, files["coordinates"], on_tissue=not filtered)
+    scales: dict[str, float] = {}
+    if "scales" in files:
+        with reading(files["scales"], "scale factors"), open_text(files["scales"]) as stream:
+            scales = {k: v for k, v in dict(json.load(stream)).items() if isinstance(v, int | float)}
+    images = {size: read_image(files[size]) for size in ("hires", "lowres") if size in files}
+    if scales:
+        adata.uns["spatial"] = {"slice": {"images": images, "scalefactors": scales}}
+    adata.obs[keys.UM_PER_UNIT] = 1.0 if "xcentroid" in table else visium_units(adata, scales)
+    return adata
+
+
+def read_image(path: Path) -> np.ndarray:
+    from PIL import Image
+
+    with reading(path, "an image"), open_bytes(path) as stream, Image.open(stream) as image:
+        return np.array(image if image.mode.startswith(("I", "F")) else image.convert("RGB"))
+
+
+def read_table(files: Files, bin_size: int | None) -> AnnData:
+    """A count table with spots in rows or in columns: legacy ST, Slide-seq, MERSCOPE, or a lab's own."""
+    path = files["counts"]
+    with reading(path, "a count table"), open_text(path) as stream:
+        if re.search(r"(?im)^geneID\t.*\t(MID|UMI)Counts?\b", stream.read(4096)):
+            return read_gem(files, bin_size)
+    table = _join.read_positions(files["coordinates"]) if "coordinates" in files else None
+    values, headings, notes = read_matrix(path, _NOTES)
+    texts = [name for name in notes if not _join.AXIS_COLUMN.fullmatch(name) and notes[name].any()]
+    texts.sort(key=lambda name: not NAME_COLUMN.fullmatch(name))
+    if ignored := [name for name in texts[1:] if not NAME_COLUMN.fullmatch(name)]:
+        logger.warning("%s: the columns %s hold no counts and are left out.", path, ignored)
+    rows = pd.Index(notes[texts[0]] if texts else np.arange(len(notes)).astype(str), dtype=object)
+    columns = pd.Index(headings, dtype=object)
+    if (total := rows.str.lower() == "total").any():
+        values, rows, notes = values[~total], rows[~total], notes[~total]
+    if (total := columns.str.lower() == "total").any():
+        values, columns = values[:, ~total], columns[~total]
+
+    def spot_likeness(names: pd.Index) -> tuple[float, float, bool]:
+        found = (
+            0
+            if table is None
+            else np.mean(_join.match_rows(names[:2000], table, files["coordinates"])[0] >= 0)
+        )
+        return (
+            found,
+            np.isfinite(_join.xy_in_names(names[:50])).mean(),
+            table is not None and len(table) == len(names),
+        )
+
+    var = pd.DataFrame(index=columns)
+    if spot_likeness(columns) > spot_likeness(rows) or (texts and texts[0].startswith(("gene", "symbol"))):
+        values, rows, var = values.T, columns, pd.DataFrame(index=rows)
+        for name in texts[1:]:  # both IDs and symbols
+            if name.startswith(("gene", "symbol")):
+                var["gene_ids" if name.endswith(("id", "ids")) else "gene_symbols"] = notes[name].to_numpy()
+    check_size(str(path), spots=len(rows), genes=len(var))
+    adata = _assemble(values, rows, var, path)
+    if table is not None:
+        adata = _place_by_table(adata, table, files["coordinates"])
+        if _join.axes(table)[0] == "xum":
+            adata.obs[keys.UM_PER_UNIT] = 1.0
+        return adata
+    xy = _join.xy_of(notes, path) if _join.axes(notes) else _join.xy_in_names(rows)
+    if not np.isfinite(xy).any():
+        raise InputError(
+            f"{path} has no positions: no coordinates file is beside it, and its spots ({_join.examples(rows)}) "
+            "are not named like 10x13. Name a table of barcode,x,y as `coordinates`."
+        )
+    return _place(adata, xy, path)
+
+
+def read_merscope(files: Files, bin_size: int | None) -> AnnData:
+    adata = read_table(files, bin_size)
+    if "cell_metadata" in files["coordinates"].name.lower():
+        adata.obs[keys.UM_PER_UNIT] = 1.0
+    return adata
+
+
+def read_cosmx(files: Files, bin_size: int | None) -> AnnData:
+    """CosMx flat files. Cells are named `cell_fov`, as in squidpy, because their numbers restart in each field."""
+    path, table = files["counts"], _join.read_positions(files["coordinates"])
+    values, genes, notes = read_matrix(path, _NOTES)
+    for file, frame in ((path, notes), (files["coordinates"], table)):
+        if not {"fov", "cellid"} <= set(frame):
+            raise InputError(f"{file} has no columns fov and cell_ID. Export the CosMx flat files again.")
+        frame["barcode"] = frame["cellid"] + "_" + frame["fov"]
+    cells = (notes["cellid"] != "0").to_numpy()  # cell 0 holds what lies outside every cell
+    adata = _assemble(values[cells], notes["barcode"][cells], pd.DataFrame(index=genes), path)
+    adata = _place_by_table(adata, table[["barcode", *_join.axes(table)]], files["coordinates"])
+    adata.obs["fov"] = pd.Categorical(adata.obs_names.str.split("_").str[-1])
+    if {"area", "areaum2"} <= set(table):
+        square_um, pixels = (
+            np.nansum(numbers(table[c], files["coordinates"], None)) for c in ("areaum2", "area")
+        )
+        adata.obs[keys.UM_PER_UNIT] = np.sqrt(square_um / pixels)
+    return adata
+
+
+def read_gem(files: Files, bin_size: int | None) -> AnnData:
+    """Stereo-seq records, summed in square bins of `bin_size` DNBs, or by cell if the file has cells."""
+    import pyarrow
+    from pyarrow import csv
+
+    path = files["counts"]
+    with reading(path, "a GEM file"):
+        with open_text(path) as stream:
+            comments = []
+            while (line := stream.readline()).startswith("#"):
+                comments.append(line)
+        header = {plain(name): name for name in line.rstrip("\n").split("\t")}
+        count = next(
+            (header[n] for n in ("midcount", "midcounts", "umicount", "umicounts") if n in header), None
+        )
+        if not count or not {"geneid", "x", "y"} <= set(header):
+            raise InputError(f"{path} has no columns geneID, x, y and MIDCount. Export it again as GEM.")
+        cell = (
+            None if bin_size else next((header[n] for n in ("cellid", "label", "cell") if n in header), None)
+        )
+        text = [header[name] for name in ("geneid", "genename") if name in header] + ([cell] if cell else [])
+        types = dict.fromkeys(text, pyarrow.dictionary(pyarrow.int32(), pyarrow.string()))
+        types |= dict.fromkeys([header["x"], header["y"], count], pyarrow.int32())
+        check_size(str(path), nonzeros=path.stat().st_size // (1 if path.suffix == ".gz" else 4))
+        records = csv.read_csv(
+            path,
+            csv.ReadOptions(skip_rows=len(comments)),
+            csv.ParseOptions(delimiter="\t"),
+            csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
+        ).to_pandas(self_destruct=True)
+    records = records[records[cell] != "0"] if cell else records
+    if records.empty:
+        raise InputError(f"{path} has a header but no rows. Export it again.")
+    x, y = (records[header[axis]].to_numpy() for axis in "xy")
+    if cell:
+        spot, cells = pd.factorize(records[cell])
+        names, xy = (
+            cells.astype(str),
+            np.column_stack([np.bincount(spot, a) / np.bincount(spot) for a in (x, y)]),
+        )
+    else:
+        size = bin_size or 50
+        spot, codes = pd.factorize(((x // size).astype(np.int64) << 32) + y // size + 2**31, sort=True)
+        check_size(f"{path} at bin size {size}", spots=len(codes))
+        corners = np.column_stack([codes >> 32, (codes & 0xFFFFFFFF) - 2**31]) * size
+        names, xy = [f"{left}_{top}" for left, top in corners.tolist()], corners + (size - 1) / 2
+    ids = records[header["geneid"]].cat
+    var = pd.DataFrame(index=ids.categories)
+    if "genename" in header:
+        symbols = records[header["genename"]].groupby(records[header["geneid"]], observed=False).first()
+        var = pd.DataFrame({"gene_ids": ids.categories}, index=symbols.astype(str).to_numpy())
+    values = sparse.csr_matrix((records[count].to_numpy(np.float32), (spot, ids.codes)), (len(xy), len(var)))
+    adata = _place(_assemble(values, names, var, path), xy, path)
+    adata.obs[keys.UM_PER_UNIT] = (
+        0.715 if "DP84" in "".join([path.name, *comments]) else 0.5
+    )  # the chip's pitch
+    return adata
+
+
+def _with_positions(adata: AnnData, files: Files) -> AnnData:
+    """Find the positions of an AnnData that another program wrote."""
+    if "coordinates" in files:
+        return _place_by_table(adata, _join.read_positions(files["coordinates"]), files["coordinates"])
+    stored = next((key for key in ("spatial_fov", keys.SPATIAL, "X_spatial") if key in adata.obsm), None)
+    table = adata.obs.rename(columns=plain)
+    if stored == "spatial_fov" and keys.SPATIAL in adata.obsm:  # squidpy's CosMx reader: these are global
+        adata.obsm["spatial_local"] = adata.obsm[keys.SPATIAL]
+    if not stored and not _join.axes(table):
+        raise InputError(
+            f"{files['counts']} has no positions. Put them in obsm['spatial'], or name a table of barcode,x,y "
+            "as `coordinates`."
+        )
+    adata.obsm[keys.SPATIAL] = (
+        np.asarray(adata.obsm[stored]) if stored else _join.xy_of(table, files["counts"])
+    )
+    return adata
+
+
+def check_stored_size(group: Any, path: Path) -> None:
+    """Refuse an h5ad or Zarr store from its shapes alone."""
+    if (stored := group.get("X")) is not None:
+        is_sparse = "shape" in stored.attrs
+        spots, genes = stored.attrs["shape"] if is_sparse else stored.shape
+        check_size(
+            str(path),
+            spots=spots,
+            genes=genes,
+            nonzeros=stored["data"].size if is_sparse else stored.size // 2,
+        )
+
+
+def read_h5ad(files: Files, bin_size: int | None) -> AnnData:
+    with unzipped(files["counts"]) as path:
+        with reading(path, "an h5ad file"), h5py.File(path) as file:
+            check_stored_size(file, files["counts"])
+        return _with_positions(load(path), files)
+
+
+def zarr_table(path: Path, bin_size: int | None) -> Path:
+    """The AnnData in a Zarr store: the store itself, or a table of a SpatialData store."""
+    if (path / "obs").exists():
+        return path
+    tables = {t.name: t for t in sorted(path.glob("table*/*")) if is_zarr(t)}
+    for name in (f"square_{bin_size or 8:03}um", "table", *(tables if len(tables) == 1 else ())):
+        if name in tables:
+            return tables[name]
+    raise InputError(
+        f"{path} has the tables {list(tables)}. Name one table's folder, under {path / 'tables'}."
+    )
+
+
+def read_zarr(files: Files, bin_size: int | None) -> AnnData:
+    """AnnData Zarr or SpatialData. Only a table without positions of its own needs the spatialdata package."""
+    import zarr
+
+    path = zarr_table(files["counts"], bin_size)
+    with reading(path, "an AnnData Zarr store"):
+        check_stored_size(zarr.open_group(path, mode="r"), path)
+        adata = anndata.read_zarr(path)
+    link = adata.uns.get("spatialdata_attrs")
+    if link and keys.SPATIAL not in adata.obsm and "coordinates" not in files:
+        from stkit.io._spatialdata import centroids
+
+        return _place(adata, centroids(path.parent.parent, adata.obs, link), path)
+    return _with_positions(adata, files)
+
+
+READERS = {
+    "tenx": read_tenx,
+    "table": read_table,
+    "merscope": read_merscope,
+    "cosmx": read_cosmx,
+    "gem": read_gem,
+    "h5ad": read_h5ad,
+    "zarr": read_zarr,
+}

@@ -1,0 +1,188 @@
+"""Which format a path holds, and which files belong to it. Only names are looked at."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from stkit.errors import InputError
+
+_TABLE = r"\.(csv|tsv|txt)"
+_POSITIONS = rf"tissue_positions?(_list)?({_TABLE}|\.parquet)"
+# Count files by format, from the most to the least preferred. Any prefix and ".gz" are allowed.
+_COUNTS = [
+    ("tenx", r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix\.h5"),
+    ("tenx", r"matrix\.mtx"),
+    ("merscope", rf"cell_by_gene.*{_TABLE}"),
+    ("cosmx", rf"exprmat_file{_TABLE}"),
+    ("gem", rf"(tissue|cellbin)\.gem({_TABLE})?"),
+    ("gem", rf"\.gem({_TABLE})?"),
+    ("table", rf"(mappeddgeforr|digital_expression){_TABLE}"),
+    ("h5ad", r"\.h5ad"),
+    ("tenx", r"\.mtx"),
+    ("tenx", r"(?<!molecule_info)(?<!probe_bc_matrix)(?<!feature_slice)\.h5"),
+]
+_COORDINATES = (
+    r"(coor|coords?|coordinates|(bead_?)?locations?(forr)?|positions?(_list)?|selection|spot_data|spatial|xy)"
+    rf"({_TABLE}|\.parquet)"
+)
+_SIDE_FILES = {
+    "tenx": {
+        "coordinates": [_POSITIONS, r"cells\.parquet", rf"cells{_TABLE}", _COORDINATES],
+        "scales": [r"scale_?factors?(_json)?\.json"],
+        "hires": [r"(tissue_)?hires(_image)?\.(png|jpe?g)"],
+        "lowres": [r"(tissue_)?lowres(_image)?\.(png|jpe?g)"],
+    },
+    "mtx": {"barcodes": [rf"barcodes{_TABLE}"], "features": [rf"(features|genes){_TABLE}"]},
+    "merscope": {"coordinates": [rf"cell_metadata.*{_TABLE}"]},
+    "cosmx": {"coordinates": [rf"metadata_file{_TABLE}"]},
+    "table": {"coordinates": [_COORDINATES, rf"meta(data)?{_TABLE}"]},
+}
+_MATRIX_FOLDER = r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix"
+# Words in file names that say what a file is, and not which sample it belongs to
+_GENERIC = re.compile(
+    r"(?<![a-z0-9])(filtered|raw|feature|bc|matrix|spatial|counts?|expr(ession)?|stdata|spots?|tissue|matched|outs)"
+    r"(?![a-z0-9])|matchedbead|moleculesper|matched$",
+    re.IGNORECASE,
+)
+
+
+def _prefix(pattern: str, path: Path) -> str | None:
+    """What precedes `pattern` in a file's name, or None if the name does not end with it."""
+    found = re.search(rf"(?:{pattern})(\.gz)?$", path.name, re.IGNORECASE)
+    return path.name[: found.start()] if found and not path.name.startswith(".") else None
+
+
+def _sample(prefix: str) -> str:
+    """The words of a prefix that name the sample."""
+    return "_".join(re.findall(r"[^\W_]+|\+", _GENERIC.sub("", prefix))).lower()
+
+
+def _counts_prefix(path: Path) -> tuple[str, str] | None:
+    found = ((kind, _prefix(pattern, path)) for kind, pattern in _COUNTS)
+    return next(((kind, prefix) for kind, prefix in found if prefix is not None), None)
+
+
+def _listing(folder: Path, inner: str) -> list[Path]:
+    """The files in a folder, and in those of its folders whose name ends with `inner`."""
+    entries = sorted(folder.iterdir())
+    nested = [f for d in entries if d.is_dir() and _prefix(inner, d) is not None for f in sorted(d.iterdir())]
+    return [path for path in entries + nested if not path.is_dir()]
+
+
+def _owner(path: Path, prefix: str) -> str:
+    """The sample of a file, which may be written on its `spatial` or matrix folder."""
+    return _sample(prefix) or _sample(_prefix(f"spatial|{_MATRIX_FOLDER}", path.parent) or "")
+
+
+def is_zarr(path: Path) -> bool:
+    return any((path / marker).exists() for marker in (".zgroup", "zarr.json"))
+
+
+def default_name(path: Path) -> str:
+    """A slice's name from its path: 151673.h5ad, A1.tsv.gz and a/outs give 151673, A1 and a."""
+    path = path.absolute()
+    for place in (path, *path.parents):
+        name = place.name
+        if place == path and not (path.is_dir() and not is_zarr(path)):
+            name = found[1] if (found := _counts_prefix(path)) else re.sub(r"(?i)\.\w+(\.gz)?$", "", name)
+        name = re.sub(rf"(?i){_MATRIX_FOLDER}$|^(outs|binned_outputs|square_\d+um|counts?|\.\.)$", "", name)
+        if name := name.strip("_.- "):
+            return name
+    return "slice"
+
+
+def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[str, dict[str, Path]]:
+    """The format of `path`, and the files to read by their role."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    given = {"coordinates": coordinates} if coordinates else {}
+    if path.is_dir() and is_zarr(path):
+        return "zarr", {"counts": path} | given
+    counts = _counts_in(path, bin_size) if path.is_dir() else path
+    kind, prefix = _counts_prefix(counts) or ("table", _prefix(_TABLE, counts))
+    if prefix is None:
+        raise InputError(
+            f"{path} is of a type that stkit does not read. Unpack archives, save workbooks as 'CSV UTF-8', "
+            "and convert GEF to GEM and R objects to h5ad."
+        )
+    nested = _prefix(_MATRIX_FOLDER, counts.parent) is not None
+    home = counts.absolute().parent.parent if nested else counts.parent
+    sample = _owner(counts, prefix)
+    rivals = {_owner(f, found[1]) for f in _listing(home, _MATRIX_FOLDER) if (found := _counts_prefix(f))}
+    files = {"counts": counts}
+    searches = [(kind, _listing(home, "spatial"))]
+    if _prefix(r"\.mtx", counts) is not None:
+        searches.append(("mtx", sorted(counts.parent.iterdir())))
+    for group, listing in searches:
+        listing = [file for file in listing if file.absolute() != counts.absolute()]
+        for role, patterns in _SIDE_FILES.get(group, {}).items():
+            # A plain table may lie among unrelated ones, so only a vendor's file adopts a lone side file.
+            found_files = (_beside(sample, rivals - {sample}, p, listing, sample in rivals) for p in patterns)
+            if file := next(filter(None, found_files), None):
+                files[role] = file
+            elif group == "mtx":
+                raise InputError(f"{counts} has no {role}.tsv beside it. Put that file in its folder.")
+    files |= given
+    if "coordinates" not in files and kind in ("tenx", "merscope", "cosmx"):
+        expected = {"merscope": "cell_metadata.csv", "cosmx": "metadata_file.csv"}
+        raise InputError(
+            f"{counts} has no positions beside it ({expected.get(kind, 'spatial/tissue_positions.csv or cells.csv')}). "
+            "Put that file there, unpacked and with the same prefix, or name it as `coordinates`."
+        )
+    if "hires" in files:
+        files.pop("lowres", None)
+    return kind, files
+
+
+def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lone: bool) -> Path | None:
+    """The side file of a sample. One that could be another sample's is never taken."""
+    owners = {f: _owner(f, prefix) for f in listing if (prefix := _prefix(pattern, f)) is not None}
+    views: list[Callable[[str], str]] = [
+        lambda name: name,
+        lambda name: re.sub(r"^gs[me]\d+_?", "", name),  # GEO may number each file
+        lambda name: re.sub(r"^(gsm\d+)_.*", r"\1", name),
+        *([lambda name: ""] if lone else []),
+    ]
+    for view in views:
+        matches = [file for file, owner in owners.items() if view(owner) == view(sample)]
+        if len({owners[file] for file in matches}) == 1 and view(sample) not in map(view, rivals):
+            return min(matches, key=lambda file: ".parquet" not in file.name)
+    return None
+
+
+def _counts_in(folder: Path, bin_size: int | None) -> Path:
+    """The count file of a folder that holds one sample."""
+    for inner in ("outs", "binned_outputs"):
+        if (folder / inner).is_dir():
+            folder = folder / inner
+    bins = {
+        int(m[1]): d for d in folder.iterdir() if d.is_dir() and (m := re.search(r"square_(\d+)um$", d.name))
+    }
+    if bins:
+        size = bin_size or min(bins, key=lambda size: (size < 8, abs(size - 8)))
+        if size not in bins:
+            raise InputError(f"{folder} has no {size} µm bins. Set `bin_size` to one of {sorted(bins)}.")
+        folder = bins[size]
+    listing = _listing(folder, _MATRIX_FOLDER)
+    found: list[Path] = []
+    for files in (
+        [file for file in listing if "raw_feature_bc" not in str(file.relative_to(folder))],
+        listing,
+    ):
+        for _, pattern in _COUNTS[: None if files is listing else 2]:
+            found = found or [file for file in files if _prefix(pattern, file) is not None]
+    side = "|".join(pattern for roles in _SIDE_FILES.values() for ps in roles.values() for pattern in ps)
+    found = found or [f for f in listing if _prefix(_TABLE, f) is not None and _prefix(side, f) is None]
+    if len({_owner(file, (_counts_prefix(file) or ("", file.name))[1]) for file in found}) > 1:
+        raise InputError(
+            f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file instead."
+        )
+    if not found:
+        inner_folders = [d for d in folder.iterdir() if d.is_dir() and not d.name.startswith((".", "__"))]
+        if len(inner_folders) == 1 and not inner_folders[0].is_symlink():
+            return _counts_in(inner_folders[0], bin_size)
+        raise InputError(
+            f"{folder} holds no count file that stkit knows. Name one sample's folder or its count file, "
+            "and unpack any archive first."
+        )
+    return found[0]

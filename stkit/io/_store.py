@@ -1,0 +1,113 @@
+"""Whole-or-nothing writing, and the stored format."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import anndata
+import h5py
+import pandas as pd
+from anndata import AnnData
+
+from stkit import keys
+from stkit.errors import InputError
+from stkit.io._text import PathLike, reading
+
+FORMAT_VERSION = 1
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Give a temporary path, and rename it to `path` once the block has written it without an error.
+
+    Examples
+    --------
+    >>> with atomic("out/report.html") as temporary:
+    ...     temporary.write_text(page)
+    """
+    path = Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".stkit-", dir=path.parent) as folder:
+            temporary = Path(folder, path.name)
+            yield temporary
+            if temporary.is_file():
+                with temporary.open("rb+") as written:
+                    os.fsync(written.fileno())  # a full disk may only show now
+            temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        # HDF5 reports a failed flush as a RuntimeError that quotes the errno.
+        quoted = re.search(r"errno = (\d+)", str(error))
+        code = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        if not code:
+            raise
+        raise InputError(
+            f"Cannot write {path}: {os.strerror(code)}. Free some space or choose another place."
+        ) from error
+
+
+def save(adata: AnnData, path: PathLike) -> None:
+    """Write a plain h5ad file with the format version in `uns["stkit"]`. `adata` is left as it is."""
+    from stkit import __version__
+
+    if adata.isbacked:
+        adata = adata.to_memory()
+    record = {**adata.uns.get(keys.UNS, {}), "format_version": FORMAT_VERSION, "written_by": __version__}
+    parts = {part: dict(getattr(adata, part)) for part in ("obsm", "varm", "obsp", "varp", "layers")}
+    parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
+    if adata.X is not None:
+        parts["X"] = adata.X
+    if adata.raw is not None:
+        parts["raw"] = adata.raw
+    for part in ("obs", "var", "obsm", "layers"):
+        if slashed := [name for name in parts[part] if "/" in str(name)]:
+            raise InputError(f"Cannot write {path}: h5ad forbids '/' in {part}[{slashed[0]!r}]. Rename it.")
+    with (
+        atomic(path) as temporary,
+        anndata.settings.override(allow_write_nullable_strings=True),
+        temporary.open("wb+") as stream,  # so that a full disk is Python's error, which HDF5 survives
+        h5py.File(stream, "w") as file,
+    ):
+        file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        for name, part in parts.items():
+            anndata.io.write_elem(file, name, _storable(part) if name in ("obs", "var") else part)
+
+
+def _storable(frame: Any) -> pd.DataFrame:
+    """Text columns with gaps can only be stored as categories."""
+    gaps = [name for name, column in frame.items() if column.dtype == object and column.isna().any()]
+    return frame.astype(dict.fromkeys(gaps, "category"))
+
+
+def load(path: PathLike) -> AnnData:
+    """Read an h5ad file as it was saved. A file in a newer format than this version knows is refused."""
+    with reading(Path(path), "an h5ad file"):
+        with h5py.File(path) as file:
+            stored = file.get(f"uns/{keys.UNS}/format_version")
+            if stored is not None and stored[()] > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {stored[()]}, newer than the version {FORMAT_VERSION} "
+                    "that this stkit reads. Upgrade stkit."
+                )
+        return anndata.read_h5ad(path)
+
+
+def write_csv(frame: pd.DataFrame, path: PathLike, *, index: bool = False) -> None:
+    """Write a table whole or not at all. Text that a spreadsheet would run gets a leading apostrophe."""
+
+    def inert(value: Any) -> Any:
+        risky = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+        return f"'{value}" if risky else value
+
+    frame = frame.reset_index() if index else frame.copy(deep=False)
+    for number, (_, column) in enumerate(frame.items()):
+        if not pd.api.types.is_numeric_dtype(column):
+            frame.isetitem(number, column.astype(object).map(inert))
+    with atomic(path) as temporary:
+        frame.rename(columns=inert).to_csv(temporary, index=False)

@@ -1,0 +1,254 @@
+"""Delimited text, as vendors, R and spreadsheets write it."""
+
+import csv
+import gzip
+import logging
+import re
+import warnings
+import zlib
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
+from itertools import chain, groupby, islice
+from os import PathLike as _PathLike
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from stkit.errors import InputError
+from stkit.io._limits import check_size
+
+PathLike = str | _PathLike[str]
+logger = logging.getLogger("stkit")
+
+MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
+# Column names, after `plain`, that hold names and not measurements
+NAME_COLUMN = re.compile(
+    r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
+)
+_BLOCK = 2_000_000  # values that are dense at a time
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a parser raises into one message about the file."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty. Download or export it again.")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
+            yield
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, so it is not {kind}. Save it as 'CSV UTF-8'.") from error
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory. Use larger bins or a larger machine.") from error
+    except (OSError, EOFError, ValueError, LookupError, TypeError, csv.Error, zlib.error) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"{path} cannot be read as {kind}: {cause}. It may be truncated or of another type; "
+            "download or export it again."
+        ) from error
+
+
+def open_bytes(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def open_text(path: Path) -> IO[str]:
+    return TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+
+
+def plain(name: object) -> str:
+    """A column name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+−]?[\d.,]*\d\.?([eE][-+]?\d+)?", text))
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+
+
+def _start(stream: IO[str], path: Path) -> tuple[str, int, list[str]]:
+    """The separator, how many lines of titles and comments precede the table, and its first lines."""
+    lines = list(islice(stream, 30))
+    if any("\0" in line for line in lines):
+        raise InputError(f"{path} is binary, not a text table. Save it as 'CSV UTF-8'.")
+    body = [line for line in lines if line.strip() and not line.startswith(("#", "sep="))]
+    if not body:
+        raise InputError(f"{path} is empty. Download or export it again.")
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in body[-3:]]
+    separator = next((mark for mark in "\t;," if all(mark in line for line in unquoted)), None)
+    separator = separator or next((mark for mark in "\t;, " if mark in "".join(unquoted)), ",")
+    filled = [sum(bool(cell.strip()) for cell in next(_split([line], separator))) for line in body]
+    # A title fills one cell; so does the header of a single column with row names, but not its first cell.
+    titles = [
+        n < min(2, max(filled)) and (n == 0 or max(filled) > 2 or not line.lstrip('"').startswith(separator))
+        for n, line in zip(filled, body, strict=True)
+    ]
+    skipped = lines.index(body[titles.index(False)])
+    return separator, skipped, lines[skipped:]
+
+
+def read_table(
+    path: Path, kind: str, *, known: Container[str] = (), keep: re.Pattern | None = None, ragged: bool = False
+) -> pd.DataFrame:
+    """A table as text, indexed by line number, with `plain` column names, or numbers if it has no header.
+
+    A first row that holds a number or a `known` name is data. `keep` limits a wide table to the matching
+    columns, and `ragged` allows rows to stop early.
+    """
+    with reading(path, kind):
+        if ".parquet" in path.suffixes:
+            with open_bytes(path) as stream:
+                table = pd.read_parquet(stream)
+            return (table.reset_index() if table.index.name else table).rename(columns=plain)
+        with open_text(path) as stream:
+            separator, skipped, top = _start(stream, path)
+            reader: Any = _split(chain(top, stream), separator)
+            rows = (row for row in reader if "".join(row).strip())
+            first = [cell.strip() for cell in next(rows)]
+            headed = not first[0] or not any(_is_number(cell) or cell in known for cell in first)
+            names: list[Any] = [plain(cell) for cell in first] if headed else list(range(len(first)))
+            second = list(islice(_split(top, separator), 1, 2))
+            if headed and second and len(second[0]) == len(names) + 1 and second[0][-1].strip():
+                names.insert(0, "")  # R gives row names no heading
+            wanted = [
+                n
+                for n, name in enumerate(names)
+                if not (keep and headed and len(names) > 8) or keep.fullmatch(name)
+            ]
+            found = {} if headed else {skipped + 1: first}
+            for row in rows:
+                line = skipped + reader.line_num
+                if len(row) != len(names):
+                    if "".join(row[len(names) :]).strip() or (len(row) < len(names) and not ragged):
+                        raise _ragged(path, line, len(row), len(names))
+                    row += [""] * len(names)
+                found[line] = [row[n].strip() for n in wanted]
+    if not found:
+        raise InputError(f"{path} has a header but no rows. Export it again.")
+    table = pd.DataFrame(list(found.values()), index=list(found), columns=[names[n] for n in wanted])
+    table = table.loc[:, [bool(name and headed) or any(column) for name, column in table.items()]]
+    if table.columns.has_duplicates:
+        twice = table.columns[table.columns.duplicated()][0]
+        raise InputError(f"{path} has two columns named {twice!r}. Rename or remove one.")
+    table.attrs["separator"] = separator
+    return table
+
+
+def _ragged(path: Path, line: int, found: int, expected: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}, has {found} fields where {expected} are expected. The file is truncated, or a "
+        "value holds the separator without quotes. Export it again."
+    )
+
+
+def numbers(text: pd.Series, path: Path, separator: str | None, *, gaps: bool = True) -> np.ndarray:
+    """Text indexed by line number as floats, NaN in gaps. A decimal comma is read where it is unambiguous."""
+    if pd.api.types.is_numeric_dtype(text):
+        return text.to_numpy(float)
+
+    def refuse(wrong: Any, cause: str) -> None:
+        if wrong.any():
+            at = np.argmax(wrong)
+            raise InputError(f"{path}, line {text.index[at]}: {text.iloc[at]!r} {cause}.")
+
+    values = text.mask(text.isin(MISSING), "nan")
+    joined = "".join(values)
+    if "," in joined or (separator == ";" and "." in joined):
+        comma, point = values.str.contains(",", regex=False), values.str.contains(".", regex=False)
+        grouped = values.str.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}")
+        only_groups = (grouped == (comma | point)).all()
+        doubt = values.str.fullmatch(r"\d{3}").any() or not gaps or (comma.any() and separator != ";")
+        if (comma.any() and point.any()) or (only_groups and doubt):
+            refuse(comma | point, "may hold a thousands separator. Write numbers without one, like 1234.5")
+        values = values.str.replace(",", ".")
+    try:
+        result = values.to_numpy(float)
+    except ValueError:
+        result = pd.to_numeric(values.str.replace("−", "-"), errors="coerce").to_numpy(float)
+    refuse(~np.isfinite(result) & ~(gaps & (values == "nan")), "is not a finite number. Correct it")
+    return result
+
+
+def read_matrix(path: Path, notes: re.Pattern) -> tuple[sparse.csr_matrix, list[str], pd.DataFrame]:
+    """A table of numbers, a block at a time: its values, their headings, and its text columns.
+
+    Columns whose `plain` heading matches `notes` count as text, and so does a first column of names.
+    """
+    with reading(path, "a count table"), open_text(path) as stream:
+        separator, skipped, top = _start(stream, path)
+        head, *sample = (
+            [c.strip() for c in row] for row in _split(top[:9], separator) if "".join(row).strip()
+        )
+        if not sample:
+            raise InputError(f"{path} has a header but no rows. Export it again.")
+        if len(sample[0]) == len(head) + 1:
+            head = (
+                ["", *head] if sample[0][-1] or not head[-1] else [*head, ""]
+            )  # R gives row names no heading
+        check_size(str(path), spots=len(head))
+        is_text = [
+            not name
+            or bool(notes.fullmatch(plain(name)) or (n == 0 and NAME_COLUMN.fullmatch(plain(name))))
+            or not any(n >= len(row) or _is_number(row[n]) or row[n] in MISSING[:1] for row in sample)
+            for n, name in enumerate(head)
+        ]
+        if all(is_text):
+            raise InputError(
+                f"{path} has no columns of numbers under one header row, so it is not a count table."
+            )
+        runs = [(text, len(list(run))) for text, run in groupby(is_text)]
+        layout = np.dtype(
+            [(f"f{n}", object if text else np.float32, (size,)) for n, (text, size) in enumerate(runs)]
+        )
+        lines = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(' \t\n,;"'))
+        blocks, texts, stored = [], [], 0
+        while block := dict(islice(lines, max(1, _BLOCK // len(head)))):
+            values, text = _parse_block(block, layout, np.array(is_text), separator, path)
+            at = np.flatnonzero(values != 0)
+            starts = np.searchsorted(at, np.arange(len(values) + 1) * values.shape[1])
+            blocks.append(sparse.csr_matrix((values.ravel()[at], at % values.shape[1], starts), values.shape))
+            texts.append(text)
+            stored += len(at)
+            check_size(str(path), spots=sum(map(len, texts)), nonzeros=stored)
+        table = pd.DataFrame(np.vstack(texts), columns=[plain(name) for name in np.array(head)[is_text]])
+        table = table.loc[:, ~table.columns.duplicated()].map(lambda cell: cell.strip().strip('"'))
+        table.attrs["separator"] = separator
+        headings = [name for name, text in zip(head, is_text, strict=True) if not text]
+        return sparse.vstack(blocks, format="csr"), headings, table
+
+
+def _parse_block(
+    block: dict[int, str], layout: np.dtype, is_text: np.ndarray, separator: str, path: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers and the text of some numbered lines."""
+    try:
+        rows = np.loadtxt(block.values(), layout, comments=None, delimiter=separator, quotechar='"', ndmin=1)
+        parts = [rows[name] for name in layout.names or ()]
+        values = np.hstack([part for part in parts if part.dtype != object])
+        if np.isfinite(values).all() and not (separator == ";" and (values % 1).any()):
+            return values, np.hstack(
+                [np.empty((len(rows), 0), object), *(p for p in parts if p.dtype == object)]
+            )
+    except ValueError:
+        pass  # the slow way reads decimal commas, and otherwise names the place
+    split = [[cell.strip() for cell in row] for row in _split(block.values(), separator)]
+    for line, row in zip(block, split, strict=False):
+        if len(row) != len(is_text):
+            raise _ragged(path, line, len(row), len(is_text))
+    cells = np.array(split, dtype=object)
+    text = pd.Series(cells[:, ~is_text].ravel(), index=np.repeat(list(block), np.sum(~is_text)))
+    return numbers(text, path, separator, gaps=False).astype(np.float32).reshape(len(cells), -1), cells[
+        :, is_text
+    ]
