@@ -1,6 +1,7 @@
 """Counts, quality filters, shared genes and normalisation."""
 
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,10 @@ __all__ = [
     "find_counts",
     "log_normalize",
     "match_genes",
+    "pieces",
     "quality",
     "shared_genes",
+    "split_pieces",
 ]
 
 _COUNT_LAYERS = ("counts", "count", "raw_counts", "raw", "umi")
@@ -119,7 +122,7 @@ def _fault(values: sparse.csr_matrix, rows: np.ndarray, flagged: bool) -> str | 
 
 
 def _share_of_multiples(levels: list[np.ndarray]) -> float:
-    """The share of values that are whole multiples of one step per spot, as counts times a size factor are."""
+    """The share of values that are whole multiples of one step a spot, like counts times a size factor."""
     hits, tried = 0, 0
     for level in levels:
         if len(level) > 1:
@@ -168,13 +171,72 @@ def quality(
 ) -> pd.DataFrame:
     """One row a slice: `slice`, `spots`, `median_counts`, `median_genes`, `empty_spots` and `pieces`."""
     totals, genes = _depth(counts(adata, layer=layer, slice_key=slice_key))
-    table = [
-        (name, len(rows), np.median(totals[rows]), np.median(genes[rows]), np.sum(totals[rows] == 0), 1)
-        for name, rows in _access.slice_rows(adata, slice_key).items()
-    ]
+    piece = pieces(adata, slice_key=slice_key, spatial_key=spatial_key)
     return pd.DataFrame(
-        table, columns=["slice", "spots", "median_counts", "median_genes", "empty_spots", "pieces"]
+        {
+            "slice": name,
+            "spots": len(rows),
+            "median_counts": np.median(totals[rows]),
+            "median_genes": np.median(genes[rows]),
+            "empty_spots": np.sum(totals[rows] == 0),
+            "pieces": piece[rows].max(),
+        }
+        for name, rows in _access.slice_rows(adata, slice_key).items()
     )
+
+
+def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> np.ndarray:
+    """Each spot's separate piece of tissue, numbered within its slice from 1, the largest.
+
+    A piece has at least 20 spots and 2% of the slice. Stray spots belong to the nearest piece.
+    """
+    xy, numbers = _access.positions(adata, spatial_key, slice_key), np.ones(adata.n_obs, int)
+    for rows in _access.slice_rows(adata, slice_key).values():
+        numbers[rows] = _pieces(xy[rows])
+    return numbers
+
+
+def _pieces(xy: np.ndarray) -> np.ndarray:
+    from scipy.sparse.csgraph import connected_components
+
+    from stkit.transport.points import nearest
+
+    points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
+    ends = nearest(points, points, 11)[1]
+    starts = np.broadcast_to(ends[:, :1], ends.shape).ravel()
+    graph = sparse.csr_matrix((np.ones(ends.size), (starts, ends.ravel())))
+    # Mutual neighbours adapt to the density, and a stray spot is no one's neighbour.
+    group = connected_components(graph.minimum(graph.T), directed=False)[1]
+    solid = np.bincount(group)[group] >= max(20, 0.02 * len(points))
+    if len(np.unique(group[solid])) < 2:
+        return np.ones(len(xy), int)
+    group = np.unique(group[solid], return_inverse=True)[1][nearest(points[solid], points)[1][:, 0]]
+    # A sparse layer joins its two sides along a whole front; a few strays do not.
+    links = sparse.csr_matrix((np.ones(ends.size), (group[starts], group[ends.ravel()]))).toarray()
+    side = np.sqrt(np.bincount(group))
+    joined = links + links.T > np.maximum(12, 0.4 * np.minimum.outer(side, side))
+    piece = connected_components(joined, directed=False)[1][group][nearest(points, xy)[1][:, 0]]
+    return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece] + 1
+
+
+def split_pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> AnnData:
+    """A copy in which each of several `pieces` of a slice A is a slice of its own: A_1, A_2 and so on."""
+    piece, slices = (
+        pieces(adata, slice_key=slice_key, spatial_key=spatial_key),
+        _access.slice_rows(adata, slice_key),
+    )
+    split, codes, names = adata.to_memory(copy=True), np.empty(adata.n_obs, int), []
+    images = split.uns.get("spatial", {})
+    for name, rows in slices.items():
+        codes[rows] = len(names) + piece[rows] - 1
+        suffixes = [f"_{n + 1}" for n in range(piece[rows].max())] if piece[rows].max() > 1 else [""]
+        names += [name + suffix for suffix in suffixes]
+        for key in [key for key in images if unquote(key) == name]:
+            images.update(dict.fromkeys([key + suffix for suffix in suffixes], images.pop(key)))
+    if len(set(names)) < len(names):
+        raise InputError(f"Pieces would repeat a slice's name, among {names}. Rename that slice first.")
+    split.obs[slice_key] = pd.Categorical.from_codes(codes, names, ordered=True)
+    return split
 
 
 def shared_genes(a: AnnData, b: AnnData) -> tuple[np.ndarray, np.ndarray]:

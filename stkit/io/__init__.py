@@ -1,19 +1,23 @@
 """Readers, sample sheets, saving and exports."""
 
 from stkit.io._combine import combine
-from stkit.io._images import tissue_image
+from stkit.io._export import export_csv
+from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
 from stkit.io._source import Source, read_sheet, read_slice, read_slices, sources
+from stkit.io._spatialdata import to_spatialdata
 from stkit.io._store import FORMAT_VERSION, atomic, load, save, write_csv
 
 __all__ = [
     "FORMAT_VERSION",
     "LIMITS",
     "Source",
+    "WarpedImage",
     "atomic",
     "check_memory",
     "combine",
     "estimate_memory",
+    "export_csv",
     "load",
     "read_sheet",
     "read_slice",
@@ -21,5 +25,7 @@ __all__ = [
     "save",
     "sources",
     "tissue_image",
+    "to_spatialdata",
+    "warp_image",
     "write_csv",
 ]

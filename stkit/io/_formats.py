@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,13 +23,13 @@ from stkit.io import _join
 from stkit.io._combine import unique_names
 from stkit.io._limits import check_size
 from stkit.io._locate import is_zarr
+from stkit.io._spatialdata import centroids
 from stkit.io._store import load
 from stkit.io._text import NAME_COLUMN, logger, numbers, open_bytes, open_text, plain, read_matrix, reading
 
 Files = dict[str, Path]
 UNPLACED = "without_position"
 _CONTROL = r"(?i)blank[-_ ]?\d|negprb|negative\d|negcontrol|systemcontrol|falsecode|\w+codeword_"
-_NOTES = re.compile(rf"fov|cell|cellid|{_join.AXIS_COLUMN.pattern}")
 
 
 def _assemble(values: Any, spots: Any, var: pd.DataFrame, path: Path) -> AnnData:
@@ -62,51 +63,28 @@ def _place(adata: AnnData, xy: np.ndarray, path: Path, wanted: np.ndarray | bool
 
 
 def _place_by_table(adata: AnnData, table: pd.DataFrame, path: Path, *, on_tissue: bool = True) -> AnnData:
-    """Join positions by name, or by order if the table has no names."""
-    named = _join.xy_in_names(adata.obs_names[:1])
-    in_order = _join.rows_in_order(table)
-    rows, key = _join.match_rows(adata.obs_names, table, path)
-    if in_order and key in (None, "x"):
-        if len(table) == adata.n_obs + 1 and list(table.iloc[0]) == [
-            "0",
-            "1",
-        ]:  # the header that pandas writes
-            table = table.iloc[1:]
-        if len(table) != adata.n_obs:
-            raise InputError(
-                f"{path} has {len(table)} positions without names for {adata.n_obs} spots. "
-                "Give it the columns barcode,x,y."
-            )
-        xy = _join.xy_of(table, path)
-        if np.isfinite(named).all():  # names that hold the same positions tell the true order
-            named = _join.xy_in_names(adata.obs_names)
-            xy = named if np.allclose(np.sort(named, axis=0), np.sort(xy, axis=0), atol=1e-3) else xy
-        return _place(adata, xy, path)
-    if key is None:
-        raise _join.no_match(path, adata.obs_names, table)
+    """Join a table of positions, with what it says of the grid, the tissue and the units."""
+    rows = _join.position_rows(adata.obs_names, table, path)
     table = table.iloc[np.where(rows >= 0, rows, rows.max())]
-
-    def column(name: str) -> np.ndarray:
-        return numbers(table[name], path, table.attrs.get("separator"))
-
     for name in ("array_row", "array_col"):
         if plain(name) in table:
-            adata.obs[name] = pd.to_numeric(column(plain(name)), downcast="integer")
+            adata.obs[name] = pd.to_numeric(numbers(table[plain(name)], path, None), downcast="integer")
+    if unit := {"um": 1.0, "mm": 1000.0}.get(_join.axes(table)[0][-2:]):
+        adata.obs[keys.UM_PER_UNIT] = unit
     flag = next((name for name in ("intissue", "selected") if name in table and on_tissue), None)
     wanted = ~table[flag].astype(str).str.lower().isin(["0", "0.0", "false"]).to_numpy() if flag else True
     return _place(adata, np.where(rows[:, None] >= 0, _join.xy_of(table, path), np.nan), path, wanted)
 
 
 def visium_units(adata: AnnData, scales: Any) -> float:
-    """Micrometres per pixel, from the 100 µm pitch of the grid. Space Ranger's spot diameter is only for display."""
+    """Micrometres per pixel, from the grid's 100 µm pitch: the stated spot diameter is only for display."""
     if scales.get("microns_per_pixel"):
         return float(scales["microns_per_pixel"])
     if not {"array_row", "array_col"} <= set(adata.obs):
         return np.nan
     grid = adata.obs[["array_col", "array_row"]].to_numpy(float) * [50, 50 * np.sqrt(3)]
-    grid, xy = (
-        points - points.mean(axis=0) for points in (grid, np.asarray(adata.obsm[keys.SPATIAL], float)[:, :2])
-    )
+    xy = np.asarray(adata.obsm[keys.SPATIAL], float)[:, :2]
+    grid, xy = grid - grid.mean(axis=0), xy - xy.mean(axis=0)
     if not (np.isfinite(grid).all() and np.isfinite(xy).all() and grid.any() and xy.any()):
         return np.nan
     stretch = np.linalg.svd(grid.T @ xy, compute_uv=False).sum() / np.sqrt((grid**2).sum() * (xy**2).sum())
@@ -120,13 +98,10 @@ def unzipped(path: Path) -> Iterator[Path]:
         yield path
         return
     with TemporaryDirectory() as folder:
-        with (
-            reading(path, "a gzip file"),
-            open_bytes(path) as source,
-            Path(folder, path.stem).open("wb") as copy,
-        ):
+        readable = Path(folder, path.stem)
+        with reading(path, "a gzip file"), open_bytes(path) as source, readable.open("wb") as copy:
             shutil.copyfileobj(source, copy)
-        yield Path(folder, path.stem)
+        yield readable
 
 
 def _read_10x_counts(files: Files) -> AnnData:
@@ -158,14 +133,14 @@ def _read_10x_counts(files: Files) -> AnnData:
         for role, size in (("barcodes", spots), ("features", genes)):
             if len(lists[role]) != size:
                 raise InputError(
-                    f"{files[role]} lists {len(lists[role])} {role}, but {path.name} has {size}. One of them is "
+                    f"{files[role]} lists {len(lists[role])} {role}, but {path.name} has {size}. One is "
                     "truncated or from another sample; download them again."
                 )
         return _assemble(mmread(path).T, lists["barcodes"][0], var, path)
 
 
 def read_tenx(files: Files, bin_size: int | None) -> AnnData:
-    """Visium, Visium HD and Xenium. squidpy needs images and fixed names, and spatialdata-io a complete run."""
+    """Visium, Visium HD and Xenium. squidpy needs images and fixed names, and spatialdata-io a whole run."""
     table = _join.read_positions(files["coordinates"])
     filtered = "filtered" in "/".join(files["counts"].parts[-2:]).lower()
     adata = _place_by_table(_read_10x_counts(files), table, files["coordinates"], on_tissue=not filtered)
@@ -173,69 +148,77 @@ def read_tenx(files: Files, bin_size: int | None) -> AnnData:
     if "scales" in files:
         with reading(files["scales"], "scale factors"), open_text(files["scales"]) as stream:
             scales = {k: v for k, v in dict(json.load(stream)).items() if isinstance(v, int | float)}
-    images = {size: read_image(files[size]) for size in ("hires", "lowres") if size in files}
+    if bin_size and scales.get("bin_size_um", bin_size) != bin_size:
+        raise InputError(f"{files['counts']} does not have {bin_size} µm bins. Name the run's own folder.")
+    images = {size: _read_image(files[size]) for size in ("hires", "lowres") if size in files}
+    if "morphology" in files and not (find_spec("tifffile") and find_spec("imagecodecs")):
+        logger.warning("%s is left out: reading it needs the 'spatialdata' extra.", files["morphology"])
+    elif "morphology" in files:
+        images, scales = _read_morphology(files["morphology"])
     if scales:
         adata.uns["spatial"] = {"slice": {"images": images, "scalefactors": scales}}
-    adata.obs[keys.UM_PER_UNIT] = 1.0 if "xcentroid" in table else visium_units(adata, scales)
+    if keys.UM_PER_UNIT not in adata.obs:
+        adata.obs[keys.UM_PER_UNIT] = 1.0 if "xcentroid" in table else visium_units(adata, scales)
     return adata
 
 
-def read_image(path: Path) -> np.ndarray:
+def _read_image(path: Path) -> np.ndarray:
     from PIL import Image
 
     with reading(path, "an image"), open_bytes(path) as stream, Image.open(stream) as image:
         return np.array(image if image.mode.startswith(("I", "F")) else image.convert("RGB"))
 
 
+def _read_morphology(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Xenium's DAPI image, from the first level of its pyramid that is at most 4,000 pixels a side."""
+    from tifffile import TiffFile
+
+    with reading(path, "an OME-TIFF image"), TiffFile(path, is_ome=False) as file:
+        levels = [level.keyframe for level in file.series[0].levels]
+        level = next((level for level in levels if max(level.shape) <= 4000), levels[-1])
+        um_per_pixel = re.search(r'PhysicalSizeX="([\d.]+)"', levels[0].description)
+        scale = level.shape[1] / levels[0].shape[1] / float(um_per_pixel[1] if um_per_pixel else 0.2125)
+        return {"hires": level.asarray()}, {"tissue_hires_scalef": scale, "spot_diameter_fullres": 10.0}
+
+
 def read_table(files: Files, bin_size: int | None) -> AnnData:
     """A count table with spots in rows or in columns: legacy ST, Slide-seq, MERSCOPE, or a lab's own."""
-    path = files["counts"]
+    path, beside = files["counts"], files.get("coordinates")
     with reading(path, "a count table"), open_text(path) as stream:
         if re.search(r"(?im)^geneID\t.*\t(MID|UMI)Counts?\b", stream.read(4096)):
             return read_gem(files, bin_size)
-    table = _join.read_positions(files["coordinates"]) if "coordinates" in files else None
-    values, headings, notes = read_matrix(path, _NOTES)
-    texts = [name for name in notes if not _join.AXIS_COLUMN.fullmatch(name) and notes[name].any()]
+    table = _join.read_positions(beside) if beside else None
+    values, columns, notes = read_matrix(path, _join.axes)
+    texts = [name for name in notes if name not in _join.axes(notes) and notes[name].any()]
     texts.sort(key=lambda name: not NAME_COLUMN.fullmatch(name))
     if ignored := [name for name in texts[1:] if not NAME_COLUMN.fullmatch(name)]:
         logger.warning("%s: the columns %s hold no counts and are left out.", path, ignored)
     rows = pd.Index(notes[texts[0]] if texts else np.arange(len(notes)).astype(str), dtype=object)
-    columns = pd.Index(headings, dtype=object)
     if (total := rows.str.lower() == "total").any():
         values, rows, notes = values[~total], rows[~total], notes[~total]
     if (total := columns.str.lower() == "total").any():
         values, columns = values[:, ~total], columns[~total]
 
-    def spot_likeness(names: pd.Index) -> tuple[float, float, bool]:
-        found = (
-            0
-            if table is None
-            else np.mean(_join.match_rows(names[:2000], table, files["coordinates"])[0] >= 0)
-        )
-        return (
-            found,
-            np.isfinite(_join.xy_in_names(names[:50])).mean(),
-            table is not None and len(table) == len(names),
-        )
+    def like_spots(names: pd.Index) -> tuple[float, float, bool]:
+        placed = np.mean(_join.match_rows(names[:2000], table, beside)[0] >= 0) if beside else 0.0
+        spelt = np.isfinite(_join.xy_in_names(names[:50])).mean()
+        return placed, spelt, table is not None and len(table) == len(names)
 
-    var = pd.DataFrame(index=columns)
-    if spot_likeness(columns) > spot_likeness(rows) or (texts and texts[0].startswith(("gene", "symbol"))):
+    var, evidence = pd.DataFrame(index=columns), like_spots(rows)
+    gene_columns = [name for name in texts if name.startswith(("gene", "symbol"))]
+    if gene_columns or (evidence[0] < 1 and like_spots(columns) > evidence):
         values, rows, var = values.T, columns, pd.DataFrame(index=rows)
-        for name in texts[1:]:  # both IDs and symbols
-            if name.startswith(("gene", "symbol")):
-                var["gene_ids" if name.endswith(("id", "ids")) else "gene_symbols"] = notes[name].to_numpy()
+        for name in gene_columns[1:]:
+            var["gene_ids" if name.endswith(("id", "ids")) else "gene_symbols"] = notes[name].to_numpy()
     check_size(str(path), spots=len(rows), genes=len(var))
     adata = _assemble(values, rows, var, path)
-    if table is not None:
-        adata = _place_by_table(adata, table, files["coordinates"])
-        if _join.axes(table)[0] == "xum":
-            adata.obs[keys.UM_PER_UNIT] = 1.0
-        return adata
+    if beside:
+        return _place_by_table(adata, table, beside)
     xy = _join.xy_of(notes, path) if _join.axes(notes) else _join.xy_in_names(rows)
     if not np.isfinite(xy).any():
         raise InputError(
-            f"{path} has no positions: no coordinates file is beside it, and its spots ({_join.examples(rows)}) "
-            "are not named like 10x13. Name a table of barcode,x,y as `coordinates`."
+            f"{path} has no positions: no coordinates file is beside it, and its spots "
+            f"({_join.examples(rows)}) are not named like 10x13. Name their table as `coordinates`."
         )
     return _place(adata, xy, path)
 
@@ -248,18 +231,18 @@ def read_merscope(files: Files, bin_size: int | None) -> AnnData:
 
 
 def read_cosmx(files: Files, bin_size: int | None) -> AnnData:
-    """CosMx flat files. Cells are named `cell_fov`, as in squidpy, because their numbers restart in each field."""
+    """CosMx flat files. Cell numbers restart in each field, so cells are named `cell_fov`, as in squidpy."""
     path, table = files["counts"], _join.read_positions(files["coordinates"])
-    values, genes, notes = read_matrix(path, _NOTES)
+    values, genes, notes = read_matrix(path, lambda _: ["fov", "cellid", "cell"])
     for file, frame in ((path, notes), (files["coordinates"], table)):
         if not {"fov", "cellid"} <= set(frame):
             raise InputError(f"{file} has no columns fov and cell_ID. Export the CosMx flat files again.")
-        frame["barcode"] = frame["cellid"] + "_" + frame["fov"]
-    cells = (notes["cellid"] != "0").to_numpy()  # cell 0 holds what lies outside every cell
+        frame["barcode"] = frame["cellid"].str.replace(r".*_", "", regex=True) + "_" + frame["fov"]
+    cells = ~notes["barcode"].str.startswith("0_").to_numpy()  # cell 0 holds what lies outside every cell
     adata = _assemble(values[cells], notes["barcode"][cells], pd.DataFrame(index=genes), path)
     adata = _place_by_table(adata, table[["barcode", *_join.axes(table)]], files["coordinates"])
     adata.obs["fov"] = pd.Categorical(adata.obs_names.str.split("_").str[-1])
-    if {"area", "areaum2"} <= set(table):
+    if {"area", "areaum2"} <= set(table) and keys.UM_PER_UNIT not in adata.obs:
         square_um, pixels = (
             np.nansum(numbers(table[c], files["coordinates"], None)) for c in ("areaum2", "area")
         )
@@ -308,7 +291,10 @@ def read_gem(files: Files, bin_size: int | None) -> AnnData:
             np.column_stack([np.bincount(spot, a) / np.bincount(spot) for a in (x, y)]),
         )
     else:
-        size = bin_size or 50
+        given = int(found[1]) if (found := re.search(r"#BinSize=(\d+)", "".join(comments))) else 1
+        if given > 1 and np.gcd.reduce(x - x[0]) % given:  # binned already, and numbered by bin
+            x, y = x * given, y * given
+        size = max(bin_size or (50 if given == 1 else given), given)
         spot, codes = pd.factorize(((x // size).astype(np.int64) << 32) + y // size + 2**31, sort=True)
         check_size(f"{path} at bin size {size}", spots=len(codes))
         corners = np.column_stack([codes >> 32, (codes & 0xFFFFFFFF) - 2**31]) * size
@@ -330,14 +316,17 @@ def _with_positions(adata: AnnData, files: Files) -> AnnData:
     """Find the positions of an AnnData that another program wrote."""
     if "coordinates" in files:
         return _place_by_table(adata, _join.read_positions(files["coordinates"]), files["coordinates"])
-    stored = next((key for key in ("spatial_fov", keys.SPATIAL, "X_spatial") if key in adata.obsm), None)
+    stored = next(
+        (key for key in ("spatial_fov", "global", keys.SPATIAL, "X_spatial") if key in adata.obsm), None
+    )
     table = adata.obs.rename(columns=plain)
-    if stored == "spatial_fov" and keys.SPATIAL in adata.obsm:  # squidpy's CosMx reader: these are global
+    if stored != keys.SPATIAL and keys.SPATIAL in adata.obsm:
+        # The CosMx readers of squidpy and spatialdata-io put positions within a field of view here.
         adata.obsm["spatial_local"] = adata.obsm[keys.SPATIAL]
     if not stored and not _join.axes(table):
         raise InputError(
-            f"{files['counts']} has no positions. Put them in obsm['spatial'], or name a table of barcode,x,y "
-            "as `coordinates`."
+            f"{files['counts']} has no positions. Put them in obsm['spatial'], or name a table of "
+            "barcode,x,y as `coordinates`."
         )
     adata.obsm[keys.SPATIAL] = (
         np.asarray(adata.obsm[stored]) if stored else _join.xy_of(table, files["counts"])
@@ -379,7 +368,7 @@ def zarr_table(path: Path, bin_size: int | None) -> Path:
 
 
 def read_zarr(files: Files, bin_size: int | None) -> AnnData:
-    """AnnData Zarr or SpatialData. Only a table without positions of its own needs the spatialdata package."""
+    """AnnData Zarr or SpatialData. Only a table without its own positions needs the spatialdata package."""
     import zarr
 
     path = zarr_table(files["counts"], bin_size)
@@ -388,8 +377,6 @@ def read_zarr(files: Files, bin_size: int | None) -> AnnData:
         adata = anndata.read_zarr(path)
     link = adata.uns.get("spatialdata_attrs")
     if link and keys.SPATIAL not in adata.obsm and "coordinates" not in files:
-        from stkit.io._spatialdata import centroids
-
         return _place(adata, centroids(path.parent.parent, adata.obs, link), path)
     return _with_positions(adata, files)
 

@@ -1,12 +1,17 @@
 """Tissue images, kept in `uns["spatial"]` as scanpy and squidpy expect them."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from anndata import AnnData
 
 from stkit import keys
+from stkit.errors import InputError
+
+if TYPE_CHECKING:
+    from stkit.transport.transform import Transform
 
 
 def library_key(slice_name: str) -> str:
@@ -42,3 +47,42 @@ def tissue_image(adata: AnnData, slice_name: str | None = None) -> tuple[np.ndar
         if image is not None and scale:
             return np.asarray(image), float(scale)
     return None
+
+
+@dataclass(frozen=True)
+class WarpedImage:
+    """An image in the aligned frame: the point (x, y) is at column and row `((x, y) - origin) * scale`."""
+
+    pixels: np.ndarray
+    scale: float
+    origin: np.ndarray
+
+
+def warp_image(adata: AnnData, slice_name: str, transform: "Transform") -> WarpedImage:
+    """Move a slice's tissue image as `transform`, from `stkit.tl.transforms`, moves its spots.
+
+    The result keeps the resolution and covers the whole image. Where there was no image it is zero.
+    """
+    from scipy.ndimage import map_coordinates
+
+    if (found := tissue_image(adata, slice_name)) is None:
+        raise InputError(f"Slice {slice_name!r} has no tissue image. Read it from a folder that has one.")
+    image, old_scale = found
+    lattice = np.meshgrid(*(np.linspace(0, side - 1, 50) for side in image.shape[1::-1]))
+    moved = transform.apply(np.stack(lattice, axis=-1) / old_scale).reshape(-1, 2)
+    scale, origin = old_scale / transform.scale, moved.min(axis=0)
+    width, height = np.ceil((moved.max(axis=0) - origin) * scale - 1e-6).astype(int) + 1
+    # A warp is smooth and slow to invert, so it is inverted on a lattice and interpolated.
+    step = max(width, height) // 300 + 1
+    lattice = np.meshgrid(np.arange(0, width + step, step), np.arange(0, height + step, step))
+    source = transform.inverse().apply(np.stack(lattice, axis=-1) / scale + origin) * old_scale
+    channels = image.reshape(*image.shape[:2], -1)
+    pixels = np.empty((height, width, channels.shape[2]), image.dtype)
+    for top in range(0, height, 256):
+        band = np.mgrid[top : min(top + 256, height), :width] / step
+        at = [map_coordinates(source[..., axis], band, order=1) for axis in (1, 0)]
+        for n in range(channels.shape[2]):
+            pixels[top : top + 256, :, n] = map_coordinates(
+                channels[..., n], at, order=1, mode="grid-constant"
+            )
+    return WarpedImage(pixels.reshape(height, width, *image.shape[2:]), scale, origin)

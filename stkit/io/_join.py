@@ -1,6 +1,7 @@
 """Positions and labels, joined to spots by name."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -10,27 +11,23 @@ from stkit.errors import InputError
 from stkit.io._text import MISSING, NAME_COLUMN, numbers, read_table
 
 # Headings of x, after `plain`, from the most to the least preferred, with the headings of y
-_XY = "center?globalpx ?centroid centroid? center? new? ? ?coord ?coordinate ?um coord? spatial? ?pos pos? "
-_XY += "?position global? pixel? ?pixel"
+_XY = "center?globalpx center?globalmm ?globalpx ?slidemm ?centroid centroid? center? new? ? ?coord"
+_XY += " ?coordinate ?um coord? spatial? ?pos pos? ?position global? pixel? ?pixel"
 _AXES = {"pxlcolinfullres": "pxlrowinfullres", "imagecol": "imagerow", "spatial1": "spatial2"}
 _AXES |= {form.replace("?", "x"): form.replace("?", "y") for form in _XY.split()} | {"col": "row"}
 _VISIUM = ["barcode", "intissue", "arrayrow", "arraycol", "pxlrowinfullres", "pxlcolinfullres"]
-_LABELS = re.compile(
-    r"labels?|(manual)?annotations?|groundtruth|layers?|regions?|domains?|celltypes?|clusters?"
-)
-AXIS_COLUMN = re.compile("|".join([*_AXES, *_AXES.values()]))
-_USEFUL = re.compile(
-    "|".join([AXIS_COLUMN.pattern, NAME_COLUMN.pattern, *_VISIUM, "fov|selected|area(um2)?"])
-)
+_LABELS = "labels? (manual)?annotations? groundtruth layers? regions? domains? celltypes? clusters?"
+_AXIS_COLUMNS = [*_AXES, *_AXES.values(), "z"]
+_USEFUL = re.compile("|".join([*_AXIS_COLUMNS, NAME_COLUMN.pattern, *_VISIUM, "fov|selected|area(um2)?"]))
 
 
 def examples(names: pd.Index | pd.Series) -> str:
     return ", ".join(repr(str(name)) for name in np.asarray(names)[:2])
 
 
-def axes(table: pd.DataFrame) -> list[str]:
+def axes(columns: Container[str]) -> list[str]:
     """The columns that hold x and y, if there are any."""
-    return next(([x, y] for x, y in _AXES.items() if x in table and y in table), [])
+    return next(([x, y] for x, y in _AXES.items() if x in columns and y in columns), [])
 
 
 def xy_of(table: pd.DataFrame, path: Path) -> np.ndarray:
@@ -59,12 +56,8 @@ def read_positions(path: Path) -> pd.DataFrame:
 
 def match_rows(names: pd.Index, table: pd.DataFrame, path: Path) -> tuple[np.ndarray, object]:
     """Each name's row in `table`, or -1, and the column that held the names; None if there is none."""
-    named = [c for c in table if isinstance(c, str) and c and NAME_COLUMN.fullmatch(c)]
-    rest = [
-        c
-        for c in table
-        if c not in named and not _USEFUL.fullmatch(str(c) or "?") and not _LABELS.fullmatch(str(c))
-    ]
+    named = [column for column in table if column != "" and NAME_COLUMN.fullmatch(str(column))]
+    rest = [column for column in table if column == "" or not _USEFUL.fullmatch(str(column))]
     options = {column: table[column].astype(str) for column in named + rest}
     if {"x", "y"} <= set(table) and np.isfinite(xy_in_names(names[:1])).all():  # ST spots go by grid position
         x, y = (
@@ -101,12 +94,29 @@ def no_match(path: Path, names: pd.Index, table: pd.DataFrame) -> InputError:
     )
 
 
-def rows_in_order(table: pd.DataFrame) -> bool:
-    """Whether a table has nothing but positions and perhaps row numbers, so only its order can match spots."""
-    others = [table[c].astype(str).tolist() for c in table if not AXIS_COLUMN.fullmatch(str(c)) and c != "z"]
-    return all(
-        any(column == [str(n + start) for n in range(len(table))] for start in (0, 1)) for column in others
-    )
+def is_row_numbers(names: pd.Index | pd.Series) -> bool:
+    return any(all(str(name) == str(n) for n, name in enumerate(names, start)) for start in (0, 1))
+
+
+def position_rows(names: pd.Index, table: pd.DataFrame, path: Path) -> np.ndarray:
+    """Each spot's row in a table of positions, or -1. Only a table without names is taken in order."""
+    rows, key = match_rows(names, table, path)
+    nameless = all(is_row_numbers(table[column]) for column in table if column not in _AXIS_COLUMNS)
+    by_chance = axes(table) == ["x", "y"] if key == "x" else is_row_numbers(names)
+    if key is not None and not (nameless and by_chance and len(table) == len(names) and (rows < 0).any()):
+        return rows
+    if not nameless:
+        raise no_match(path, names, table)
+    header = len(table) == len(names) + 1 and list(table.iloc[0]) == ["0", "1"]  # as pandas writes it
+    if len(table) - header != len(names):
+        raise InputError(
+            f"{path} has {len(table)} positions without names for {len(names)} spots. "
+            "Give it the columns barcode,x,y."
+        )
+    # Names that spell these very positions tell the true order.
+    rows, given, spelt = np.arange(header, len(table)), xy_of(table, path)[header:], xy_in_names(names)
+    ours, theirs = (np.lexsort(xy.round(3).T) for xy in (spelt, given))
+    return rows[theirs[np.argsort(ours)]] if np.allclose(spelt[ours], given[theirs], atol=1e-3) else rows
 
 
 def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
@@ -116,8 +126,7 @@ def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
     if key is None:
         raise no_match(path, names, table)
     others = [column for column in table if column not in (key, "")]
-    kinds = _LABELS.pattern.split("|")
-    named = [column for kind in kinds for column in others if re.fullmatch(kind, str(column))]
+    named = [column for kind in _LABELS.split() for column in others if re.fullmatch(kind, str(column))]
     if not named and len(others) != 1:
         raise InputError(f"{path} has no clear column of labels among {others}. Name that column 'label'.")
     text = table[(named or others)[0]].astype("string")

@@ -30,6 +30,7 @@ _SIDE_FILES = {
         "coordinates": [_POSITIONS, r"cells\.parquet", rf"cells{_TABLE}", _COORDINATES],
         "scales": [r"scale_?factors?(_json)?\.json"],
         "hires": [r"(tissue_)?hires(_image)?\.(png|jpe?g)"],
+        "morphology": [r"(morphology_(focus(_0000)?|mip)|ch0000_dapi)\.ome\.tif"],
         "lowres": [r"(tissue_)?lowres(_image)?\.(png|jpe?g)"],
     },
     "mtx": {"barcodes": [rf"barcodes{_TABLE}"], "features": [rf"(features|genes){_TABLE}"]},
@@ -66,7 +67,7 @@ def _listing(folder: Path, inner: str) -> list[Path]:
     """The files in a folder, and in those of its folders whose name ends with `inner`."""
     entries = sorted(folder.iterdir())
     nested = [f for d in entries if d.is_dir() and _prefix(inner, d) is not None for f in sorted(d.iterdir())]
-    return [path for path in entries + nested if not path.is_dir()]
+    return [path for path in entries + nested if path.is_file()]
 
 
 def _owner(path: Path, prefix: str) -> str:
@@ -110,7 +111,10 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
     sample = _owner(counts, prefix)
     rivals = {_owner(f, found[1]) for f in _listing(home, _MATRIX_FOLDER) if (found := _counts_prefix(f))}
     files = {"counts": counts}
-    searches = [(kind, _listing(home, "spatial"))]
+    near = _listing(home, "spatial|morphology_focus")
+    if home.absolute().parent.name == "binned_outputs":  # Visium HD keeps one set of images for all bins
+        near += sorted(home.absolute().parents[1].glob("spatial/*.png"))
+    searches = [(kind, near)]
     if _prefix(r"\.mtx", counts) is not None:
         searches.append(("mtx", sorted(counts.parent.iterdir())))
     for group, listing in searches:
@@ -124,9 +128,9 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
                 raise InputError(f"{counts} has no {role}.tsv beside it. Put that file in its folder.")
     files |= given
     if "coordinates" not in files and kind in ("tenx", "merscope", "cosmx"):
-        expected = {"merscope": "cell_metadata.csv", "cosmx": "metadata_file.csv"}
+        usual = {"merscope": "cell_metadata", "cosmx": "metadata_file"}.get(kind, "tissue_positions or cells")
         raise InputError(
-            f"{counts} has no positions beside it ({expected.get(kind, 'spatial/tissue_positions.csv or cells.csv')}). "
+            f"{counts} has no table of positions beside it ({usual}). "
             "Put that file there, unpacked and with the same prefix, or name it as `coordinates`."
         )
     if "hires" in files:
@@ -152,7 +156,7 @@ def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lo
 
 def _counts_in(folder: Path, bin_size: int | None) -> Path:
     """The count file of a folder that holds one sample."""
-    for inner in ("outs", "binned_outputs"):
+    for inner in ("outs", "binned_outputs", "feature_expression", "04.tissuecut"):
         if (folder / inner).is_dir():
             folder = folder / inner
     bins = {
@@ -175,7 +179,7 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
     found = found or [f for f in listing if _prefix(_TABLE, f) is not None and _prefix(side, f) is None]
     if len({_owner(file, (_counts_prefix(file) or ("", file.name))[1]) for file in found}) > 1:
         raise InputError(
-            f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file instead."
+            f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file."
         )
     if not found:
         inner_folders = [d for d in folder.iterdir() if d.is_dir() and not d.name.startswith((".", "__"))]

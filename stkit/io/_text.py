@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from itertools import chain, groupby, islice
@@ -29,6 +29,7 @@ MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
 NAME_COLUMN = re.compile(
     r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
 )
+_BLANK = ' \t\n,;"'
 _BLOCK = 2_000_000  # values that are dense at a time
 
 
@@ -75,28 +76,28 @@ def _is_number(text: str) -> bool:
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _start(stream: IO[str], path: Path) -> tuple[str, int, list[str]]:
-    """The separator, how many lines of titles and comments precede the table, and its first lines."""
+def _start(stream: IO[str], path: Path) -> tuple[str, int, list[str], list[list[str]]]:
+    """The separator, the number of title and comment lines, and the table's first lines and first rows."""
     lines = list(islice(stream, 30))
     if any("\0" in line for line in lines):
         raise InputError(f"{path} is binary, not a text table. Save it as 'CSV UTF-8'.")
-    body = [line for line in lines if line.strip() and not line.startswith(("#", "sep="))]
+    body = [line for line in lines if line.strip(_BLANK) and not line.startswith(("#", "sep="))][:9]
     if not body:
         raise InputError(f"{path} is empty. Download or export it again.")
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in body[-3:]]
-    separator = next((mark for mark in "\t;," if all(mark in line for line in unquoted)), None)
-    separator = separator or next((mark for mark in "\t;, " if mark in "".join(unquoted)), ",")
-    filled = [sum(bool(cell.strip()) for cell in next(_split([line], separator))) for line in body]
-    # A title fills one cell; so does the header of a single column with row names, but not its first cell.
-    titles = [
-        n < min(2, max(filled)) and (n == 0 or max(filled) > 2 or not line.lstrip('"').startswith(separator))
-        for n, line in zip(filled, body, strict=True)
-    ]
-    skipped = lines.index(body[titles.index(False)])
-    return separator, skipped, lines[skipped:]
+    everywhere = [mark for mark in "\t;," if all(mark in line for line in unquoted)]
+    separator = [*everywhere, *(mark for mark in "\t;, " if mark in "".join(unquoted)), ","][0]
+    rows = [[cell.strip() for cell in next(_split([line], separator))] for line in body]
+    while len(rows) > 1 and rows[0][0] and not any(rows[0][1:]) and any(rows[-1][1:]):  # a title
+        del rows[0], body[0]
+    if len(rows) > 1 and all(len(row) == len(rows[0]) + 1 for row in rows[1:]):
+        trailing = rows[0][-1] and not any(row[-1] for row in rows[1:])
+        rows[0].insert(len(rows[0]) if trailing else 0, "")  # R gives row names no heading
+    skipped = lines.index(body[0])
+    return separator, skipped, lines[skipped:], rows
 
 
 def read_table(
@@ -113,31 +114,26 @@ def read_table(
                 table = pd.read_parquet(stream)
             return (table.reset_index() if table.index.name else table).rename(columns=plain)
         with open_text(path) as stream:
-            separator, skipped, top = _start(stream, path)
-            reader: Any = _split(chain(top, stream), separator)
-            rows = (row for row in reader if "".join(row).strip())
-            first = [cell.strip() for cell in next(rows)]
+            separator, skipped, top, (first, *_) = _start(stream, path)
             headed = not first[0] or not any(_is_number(cell) or cell in known for cell in first)
             names: list[Any] = [plain(cell) for cell in first] if headed else list(range(len(first)))
-            second = list(islice(_split(top, separator), 1, 2))
-            if headed and second and len(second[0]) == len(names) + 1 and second[0][-1].strip():
-                names.insert(0, "")  # R gives row names no heading
-            wanted = [
-                n
-                for n, name in enumerate(names)
-                if not (keep and headed and len(names) > 8) or keep.fullmatch(name)
-            ]
-            found = {} if headed else {skipped + 1: first}
-            for row in rows:
-                line = skipped + reader.line_num
+            wanted = list(range(len(names)))
+            if keep and headed and len(names) > 8:
+                wanted = sorted({0, *(names.index(name) for name in names if keep.fullmatch(name))})
+            reader: Any = _split(chain(top[headed:], stream), separator)
+            lines, cells = [], []
+            for row in reader:
+                if not (row and (row[0].strip() or "".join(row).strip())):
+                    continue
+                lines.append(skipped + headed + reader.line_num)
                 if len(row) != len(names):
                     if "".join(row[len(names) :]).strip() or (len(row) < len(names) and not ragged):
-                        raise _ragged(path, line, len(row), len(names))
+                        raise _ragged(path, lines[-1], len(row), len(names))
                     row += [""] * len(names)
-                found[line] = [row[n].strip() for n in wanted]
-    if not found:
+                cells += [row[n].strip() for n in wanted]
+    if not lines:
         raise InputError(f"{path} has a header but no rows. Export it again.")
-    table = pd.DataFrame(list(found.values()), index=list(found), columns=[names[n] for n in wanted])
+    table = pd.DataFrame(np.array(cells, object).reshape(len(lines), -1), lines, [names[n] for n in wanted])
     table = table.loc[:, [bool(name and headed) or any(column) for name, column in table.items()]]
     if table.columns.has_duplicates:
         twice = table.columns[table.columns.duplicated()][0]
@@ -181,51 +177,45 @@ def numbers(text: pd.Series, path: Path, separator: str | None, *, gaps: bool = 
     return result
 
 
-def read_matrix(path: Path, notes: re.Pattern) -> tuple[sparse.csr_matrix, list[str], pd.DataFrame]:
+def read_matrix(
+    path: Path, notes: Callable[[Container[str]], list[str]]
+) -> tuple[sparse.csr_matrix, pd.Index, pd.DataFrame]:
     """A table of numbers, a block at a time: its values, their headings, and its text columns.
 
-    Columns whose `plain` heading matches `notes` count as text, and so does a first column of names.
+    A first column of names is text, and so are the columns that `notes` picks from the `plain` headings.
     """
     with reading(path, "a count table"), open_text(path) as stream:
-        separator, skipped, top = _start(stream, path)
-        head, *sample = (
-            [c.strip() for c in row] for row in _split(top[:9], separator) if "".join(row).strip()
-        )
+        separator, skipped, top, (head, *sample) = _start(stream, path)
         if not sample:
             raise InputError(f"{path} has a header but no rows. Export it again.")
-        if len(sample[0]) == len(head) + 1:
-            head = (
-                ["", *head] if sample[0][-1] or not head[-1] else [*head, ""]
-            )  # R gives row names no heading
         check_size(str(path), spots=len(head))
-        is_text = [
-            not name
-            or bool(notes.fullmatch(plain(name)) or (n == 0 and NAME_COLUMN.fullmatch(plain(name))))
-            or not any(n >= len(row) or _is_number(row[n]) or row[n] in MISSING[:1] for row in sample)
-            for n, name in enumerate(head)
-        ]
-        if all(is_text):
-            raise InputError(
-                f"{path} has no columns of numbers under one header row, so it is not a count table."
-            )
-        runs = [(text, len(list(run))) for text, run in groupby(is_text)]
-        layout = np.dtype(
-            [(f"f{n}", object if text else np.float32, (size,)) for n, (text, size) in enumerate(runs)]
-        )
-        lines = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(' \t\n,;"'))
+        names = [plain(name) for name in head]
+        picked = {"", *notes(set(names))}
+
+        def holds_text(n: int) -> bool:
+            words = (not _is_number(row[n]) for row in sample if n < len(row) and row[n] not in MISSING)
+            if n == 0:
+                return bool(NAME_COLUMN.fullmatch(names[0])) or any(words)
+            return next(words, False) and all(words)
+
+        is_text = np.array([name in picked or holds_text(n) for n, name in enumerate(names)])
+        headings = pd.Index(head, dtype=object)[~is_text]
+        if headings.empty or (headings.has_duplicates and all(map(_is_number, headings))):
+            raise InputError(f"{path} is not a count table. It needs one row of names, and numbers below it.")
+        runs = [(object if text else np.float32, (len(list(run)),)) for text, run in groupby(is_text)]
+        layout = np.dtype([(f"f{n}", *run) for n, run in enumerate(runs)])
+        lines = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(_BLANK))
         blocks, texts, stored = [], [], 0
         while block := dict(islice(lines, max(1, _BLOCK // len(head)))):
-            values, text = _parse_block(block, layout, np.array(is_text), separator, path)
+            values, text = _parse_block(block, layout, is_text, separator, path)
             at = np.flatnonzero(values != 0)
             starts = np.searchsorted(at, np.arange(len(values) + 1) * values.shape[1])
             blocks.append(sparse.csr_matrix((values.ravel()[at], at % values.shape[1], starts), values.shape))
             texts.append(text)
             stored += len(at)
             check_size(str(path), spots=sum(map(len, texts)), nonzeros=stored)
-        table = pd.DataFrame(np.vstack(texts), columns=[plain(name) for name in np.array(head)[is_text]])
-        table = table.loc[:, ~table.columns.duplicated()].map(lambda cell: cell.strip().strip('"'))
-        table.attrs["separator"] = separator
-        headings = [name for name, text in zip(head, is_text, strict=True) if not text]
+        table = pd.DataFrame(np.vstack(texts), columns=np.array(names)[is_text].tolist())
+        table = table.loc[:, ~table.columns.duplicated()].map(lambda cell: cell.strip(' "'))
         return sparse.vstack(blocks, format="csr"), headings, table
 
 
