@@ -6,7 +6,19 @@ from typing import Any
 _HOMES = {
     "align": "_align",
     "align_pair": "_align_pair",
+    "benchmark": "_integration",
+    "check_denoising": "_denoise",
+    "decode": "_denoise",
+    "denoise": "_denoise",
+    "domain_sharing": "_domains",
+    "domains": "_domains",
+    "embed": "_embed",
+    "fit_decoder": "_denoise",
+    "integration_scores": "_integration",
+    "label_flows": "_neighbours",
+    "paga": "_neighbours",
     "stack": "_stack",
+    "umap": "_neighbours",
 }
 __all__ = list(_HOMES)
 

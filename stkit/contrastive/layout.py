@@ -1,0 +1,39 @@
+"""A UMAP layout (McInnes et al. 2018) in plain NumPy, which needs no compiling."""
+
+import numpy as np
+
+from stkit.contrastive.graph import fuzzy_graph, place, sample
+
+_LAID_OUT = 5000
+_EPOCHS = 200
+_NEGATIVES = 5
+_A, _B = 0.583, 1.334  # UMAP's curve 1 / (1 + a d^2b) for min_dist 0.5 and spread 1
+
+
+def umap(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Lay out a sample from its principal components, and put the others among their sampled neighbours."""
+    rows = sample(len(z), _LAID_OUT, rng)
+    edges, centred = fuzzy_graph(z[rows]).tocoo(), z[rows] - z[rows].mean(axis=0)
+    start = centred @ np.linalg.svd(centred, full_matrices=False)[2][:2].T
+    start = np.pad(start, ((0, 0), (0, 2 - start.shape[1]))) * 10 / max(np.abs(start).max(), 1e-12)
+    points = (start + rng.normal(0, 1e-3, start.shape)).astype(np.float32).T
+    for epoch in range(_EPOCHS):
+        drawn = rng.random(edges.nnz, np.float32) < edges.data
+        head, tail = edges.row[drawn], edges.col[drawn]
+        others = np.vstack([tail, rng.integers(len(rows), size=(_NEGATIVES, len(head)))])
+        gap = points.take(head, axis=1)[:, None] - points.take(others, axis=1)
+        square = gap[0] ** 2 + gap[1] ** 2 + 1e-3
+        curve = _A * square**_B
+        force = 2 * _B / (square * (1 + curve))
+        force[0] *= -2 * curve[0]  # an edge pulls on both its ends; random others push
+        moves = np.clip(force * gap, -4, 4).sum(axis=1) * (0.25 * (1 - epoch / _EPOCHS))
+        points += np.stack([np.bincount(head, move, len(rows)) for move in moves])
+    if len(rows) == len(z):
+        return points.T.copy()
+    near = points.T[place(z[rows], z, 3)]
+    # Neighbours on another island would drag a spot into the void between them.
+    close = np.linalg.norm(near - near[:, :1], axis=2, keepdims=True) < 1.5
+    weights = close * rng.random(close.shape, np.float32) + 1e-6
+    layout = (near * weights).sum(axis=1) / weights.sum(axis=1)
+    layout[rows] = points.T
+    return layout

@@ -1,0 +1,93 @@
+"""Everything that shapes an embedding, and the two presets."""
+
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+
+import numpy as np
+
+from stkit.errors import InputError
+
+_CHOICES = {"inputs": ("components", "genes"), "communities": ("spatial", "expression", "embedding", "none")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Options of `stkit.tl.embed`, which docs/embedding.md describes one by one."""
+
+    inputs: str = "components"  # or "genes"
+    n_genes: int = 1000
+    n_components: int = 16
+    smoothing: int | None = None  # None chooses for each slice
+    edge_weight: float = 0.3
+    width: int = 16
+    hidden: int = 64
+    head: int = 64
+    communities: str = "spatial"  # or "expression", "embedding" (the first stage), "none"
+    first_stage_steps: int = 500
+    mask_rates: tuple[float, float] = (0.1, 0.2)
+    drop_rates: tuple[float, float] = (0.2, 0.7)
+    temperature: float = 0.6
+    spatial_weight: float = 0.1
+    spatial_distances: bool = True
+    triplet_weight: float = 1.0
+    reconstruction_weight: float = 10.0
+    sum_slices: bool = False
+    margin: float = 1.0
+    n_matches: int = 20
+    match_spots: int = 1500
+    use_alignment: bool = True
+    batch_size: int = 256
+    learning_rate: float = 0.01
+    anneal: bool = True
+    steps: int = 300
+    min_steps: int = 200
+    patience: int = 100
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if name in _CHOICES:
+                valid, wanted = value in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}"
+            elif name.endswith("rates"):
+                valid = np.shape(value) == (2,) and all(isinstance(v, Real) and 0 <= v < 1 for v in value)
+                wanted = "two numbers from 0 to below 1"
+            elif field.type is bool:
+                valid, wanted = isinstance(value, bool | np.bool_), "True or False"
+            else:
+                whole, zero = field.type is not float, name.endswith(("weight", "steps", "smoothing"))
+                valid = (
+                    isinstance(value, Integral if whole else Real)
+                    and 0 <= value < np.inf
+                    and (zero or value > 0)
+                )
+                valid |= name == "smoothing" and value is None
+                wanted = f"a {'whole ' * whole}number {'from' if zero else 'above'} 0"
+            if not valid:
+                raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")
+
+
+PRESETS = {
+    "default": Settings(),
+    "paper": Settings(
+        inputs="genes",
+        n_genes=3000,
+        n_components=50,
+        smoothing=0,
+        edge_weight=1.0,
+        width=50,
+        hidden=100,
+        head=256,
+        spatial_weight=1.5,
+        spatial_distances=False,
+        reconstruction_weight=0.0,
+        sum_slices=True,
+        n_matches=50,
+        match_spots=5000,
+        use_alignment=False,
+        batch_size=1024,
+        learning_rate=0.001,
+        anneal=False,
+        steps=1500,
+        min_steps=500,
+    ),
+}

@@ -1,0 +1,148 @@
+"""Denoised expression, and a check of it on held-out counts."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stkit import _access, keys, pp
+from stkit.contrastive import decoder, graph, inputs
+from stkit.errors import InputError
+from stkit.tl._embed import embed, embedding
+from stkit.transport.points import nearest
+from stkit.transport.threads import blocks
+
+CODE = "X_decoder"
+_DEFAULT_GENES = 3000
+_DEFAULT_VALUES = 2**29  # 2 GB
+_CHECKED_SPOTS = 4000
+_CHECKED_SLICES = 8
+
+
+def fit_decoder(
+    adata: AnnData,
+    *,
+    embedding_key: str = keys.EMBEDDING,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    rng: int | np.random.Generator = 0,
+) -> None:
+    """Fit the decoder for all genes, into `uns["stkit"]["decoder"]` and `obsm["X_decoder"]`."""
+    z, counts = embedding(adata, embedding_key, slice_key), pp.counts(adata, layer=layer, slice_key=slice_key)
+    fitted, adata.obsm[CODE] = decoder.fit_decoder(counts, z, np.random.default_rng(rng))
+    _access.record(adata)["decoder"] = asdict(fitted) | {"genes": adata.var_names.to_numpy(object)}
+
+
+def _columns(names: pd.Index, genes: str | Sequence[str]) -> np.ndarray:
+    places = dict(zip(names[::-1], range(len(names))[::-1], strict=True))
+    wanted = [genes] if isinstance(genes, str) else genes
+    return np.array([_access.lookup(places, gene, "The list of measured genes") for gene in wanted], int)
+
+
+def decode(adata: AnnData, genes: str | Sequence[str]) -> np.ndarray:
+    """Denoised values, spots by `genes`, from the stored decoder. It fits nothing and needs no torch."""
+    stored = adata.uns.get(keys.UNS, {}).get("decoder")
+    if stored is None or CODE not in adata.obsm:
+        raise InputError("These results hold no decoder. Run stkit.tl.fit_decoder or stkit.tl.denoise first.")
+    fitted = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])
+    return fitted(np.asarray(adata.obsm[CODE]), _columns(pd.Index(stored["genes"]), genes))
+
+
+def denoise(
+    adata: AnnData,
+    *,
+    genes: str | Sequence[str] | None = None,
+    embedding_key: str = keys.EMBEDDING,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    rng: int | np.random.Generator = 0,
+) -> AnnData:
+    """Fit the decoder, as `fit_decoder` does, and return denoised log1p counts per 10,000.
+
+    Parameters
+    ----------
+    genes
+        Any measured genes. By default, the 3,000 most variable, or as many as fit in 2 GB.
+
+    Returns
+    -------
+    A new, dense AnnData with the same `obs` and `obsm`.
+    """
+    if genes is None:
+        counts = pp.counts(adata, layer=layer, slice_key=slice_key)
+        slices = list(_access.slice_rows(adata, slice_key).values())
+        columns = inputs.variable_genes(counts, slices, min(_DEFAULT_GENES, _DEFAULT_VALUES // adata.n_obs))
+    else:
+        columns = _columns(adata.var_names, genes)
+    fit_decoder(adata, embedding_key=embedding_key, layer=layer, slice_key=slice_key, rng=rng)
+    stored = _access.record(adata)["decoder"]
+    values = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])(adata.obsm[CODE], columns)
+    obsm = {name: value.copy() for name, value in adata.obsm.items() if name != CODE}
+    return AnnData(values, obs=adata.obs.copy(), var=adata.var.iloc[columns].copy(), obsm=obsm)
+
+
+def check_denoising(
+    adata: AnnData,
+    *,
+    max_spots: int = _CHECKED_SPOTS,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    spatial_key: str = keys.SPATIAL,
+    rng: int | np.random.Generator = 0,
+) -> pd.DataFrame:
+    """Split the counts into random halves, and see how well denoising one half predicts the other.
+
+    A default embedding and a decoder are fitted afresh on the first half, so nothing has seen the second.
+
+    Parameters
+    ----------
+    max_spots
+        Larger data are checked on a central patch of each of up to eight slices.
+
+    Returns
+    -------
+    One row a `method`, with its mean squared `error` in log1p counts per 10,000 over all genes, and that
+    error `relative` to no denoising. It is empty if the values are not whole counts, which cannot be split.
+    """
+    random = np.random.default_rng(rng)
+    counts = pp.counts(adata, layer=layer, slice_key=slice_key)
+    xy, slices = (
+        _access.positions(adata, spatial_key, slice_key),
+        list(_access.slice_rows(adata, slice_key).values()),
+    )
+    if adata.n_obs > max_spots:
+        slices = [slices[number] for number in graph.sample(len(slices), _CHECKED_SLICES, random)]
+        size = max(max_spots // len(slices), 1)
+        slices = [rows[nearest(xy[rows], np.median(xy[rows], axis=0)[None], size)[1][0]] for rows in slices]
+    rows = np.concatenate(slices)
+    counts, xy = counts[rows], xy[rows]
+    first, second = decoder.halves(counts, random)
+    if (counts.data % 1).any() or not (first.nnz and second.nnz):
+        return pd.DataFrame({"method": np.array([], str), "error": [], "relative": []})
+    half = AnnData(first, obsm={keys.SPATIAL: xy})
+    half.obs[keys.SLICE] = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
+    embed(half, rng=random)
+    fitted, code = decoder.fit_decoder(first, half.obsm[keys.EMBEDDING], random)
+
+    x, truth, n = pp.log_normalize(first), pp.log_normalize(second), len(rows)
+    near = graph.spatial_neighbours(xy, list(_access.slice_rows(half).values()), 14)
+    around = graph.links(np.c_[np.arange(n), near], 1 / 15, n)
+    mean = np.asarray(x.mean(axis=0))
+    axes = inputs.principal_axes(x, np.full((n, 1), n**-0.5, np.float32), 15, random)
+    methods = {
+        "stkit": lambda part: fitted(code[part], np.arange(x.shape[1])),
+        "Rank-15 PCA": lambda part: (x[part] @ axes - mean @ axes) @ axes.T + mean,
+        "15-neighbour mean": lambda part: (around[part] @ x).toarray(),
+        "No denoising": lambda part: x[part].toarray(),
+    }
+    errors = np.zeros(len(methods))
+    for part in blocks(n, 2**21 // x.shape[1]):
+        held_out = truth[part].toarray()
+        errors += [
+            np.square(guess(part) - held_out).sum(dtype=float) / n / x.shape[1] for guess in methods.values()
+        ]
+    return pd.DataFrame(
+        {"method": list(methods), "error": errors, "relative": errors / max(errors[-1], 1e-12)}
+    )
