@@ -115,10 +115,13 @@ def _fault(values: sparse.csr_matrix, rows: np.ndarray, flagged: bool) -> str | 
             undone = _share_of_multiples([np.expm1(base * level) for level in levels])
             if flagged or same_totals or undone > max(0.5, plain + 0.3):
                 return "is log-transformed"
-    part = values[rows]
-    mean, square = (np.bincount(part.indices, part.data**power) / len(rows) for power in (1, 2))
-    variance = (square - mean**2)[mean > 0] * len(rows) / max(len(rows) - 1, 1)
-    return "is scaled to unit variance" if len(variance) > 4 and np.median(abs(variance - 1)) < 1e-3 else None
+    for some, tolerance in ((_spread(rows, 1000), 0.5), (rows, 1e-3)):  # a glance, then every spot
+        part = values[some]
+        mean, square = (np.bincount(part.indices, part.data**power) / len(some) for power in (1, 2))
+        variance = (square - mean**2)[mean > 0] * len(some) / max(len(some) - 1, 1)
+        if len(variance) < 5 or np.median(abs(variance - 1)) > tolerance:
+            return None
+    return "is scaled to unit variance"
 
 
 def _share_of_multiples(levels: list[np.ndarray]) -> float:
@@ -188,7 +191,7 @@ def quality(
 def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> np.ndarray:
     """Each spot's separate piece of tissue, numbered within its slice from 1, the largest.
 
-    A piece has at least 20 spots and 2% of the slice. Stray spots belong to the nearest piece.
+    A piece has at least 20 spots and about 5% of the largest piece's. Stray spots belong to the nearest piece.
     """
     xy, numbers = _access.positions(adata, spatial_key, slice_key), np.ones(adata.n_obs, int)
     for rows in _access.slice_rows(adata, slice_key).values():
@@ -202,19 +205,21 @@ def _pieces(xy: np.ndarray) -> np.ndarray:
     from stkit.transport.points import nearest
 
     points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
-    ends = nearest(points, points, 11)[1]
+    ends = nearest(points, points, 16)[1]
     starts = np.broadcast_to(ends[:, :1], ends.shape).ravel()
     graph = sparse.csr_matrix((np.ones(ends.size), (starts, ends.ravel())))
-    # Mutual neighbours adapt to the density, and a stray spot is no one's neighbour.
-    group = connected_components(graph.minimum(graph.T), directed=False)[1]
-    solid = np.bincount(group)[group] >= max(20, 0.02 * len(points))
+    # Mutual neighbours adapt to the density, and a stray spot has few in common with any of its own.
+    mutual = graph.minimum(graph.T)
+    group = connected_components((mutual @ mutual).multiply(mutual) > 7, directed=False)[1]
+    sizes = np.bincount(group)
+    solid = sizes[group] >= max(20, 0.05 * sizes.max())
     if len(np.unique(group[solid])) < 2:
         return np.ones(len(xy), int)
     group = np.unique(group[solid], return_inverse=True)[1][nearest(points[solid], points)[1][:, 0]]
     # A sparse layer joins its two sides along a whole front; a few strays do not.
-    links = sparse.csr_matrix((np.ones(ends.size), (group[starts], group[ends.ravel()]))).toarray()
+    member = sparse.csr_matrix((np.ones(len(group)), (np.arange(len(group)), group)))
     side = np.sqrt(np.bincount(group))
-    joined = links + links.T > np.maximum(12, 0.4 * np.minimum.outer(side, side))
+    joined = (member.T @ mutual @ member).toarray() > np.maximum(8, 0.15 * np.minimum.outer(side, side))
     piece = connected_components(joined, directed=False)[1][group][nearest(points, xy)[1][:, 0]]
     return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece] + 1
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from stkit.errors import InputError
-from stkit.io._text import MISSING, NAME_COLUMN, numbers, read_table
+from stkit.io._text import MISSING, NAME_COLUMN, logger, numbers, read_table
 
 # Headings of x, after `plain`, from the most to the least preferred, with the headings of y
 _XY = "center?globalpx center?globalmm ?globalpx ?slidemm ?centroid centroid? center? new? ? ?coord"
@@ -129,8 +129,10 @@ def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
     named = [column for kind in _LABELS.split() for column in others if re.fullmatch(kind, str(column))]
     if not named and len(others) != 1:
         raise InputError(f"{path} has no clear column of labels among {others}. Name that column 'label'.")
-    text = table[(named or others)[0]].astype("string")
+    text = table[(named or others)[0]].astype("string").str.replace("\xa0", " ")
     labels = pd.Categorical(text.mask(text.isin(MISSING)).astype(object)).take(rows, allow_fill=True)
     if labels.isna().all():
         raise InputError(f"{path} gives no spot a label. Fill in its label column, or leave the file out.")
+    if (rows < 0).any() and (unused := len(table) - np.sum(rows >= 0)) > 0:
+        logger.warning("%s: %d rows name no spot, and %d spots have no row.", path, unused, np.sum(rows < 0))
     return labels.remove_unused_categories()

@@ -27,7 +27,8 @@ from stkit.io._locate import default_name, locate
 from stkit.io._text import MISSING, PathLike, logger, numbers, plain, read_table, reading
 
 _SLICE_COLUMNS = (keys.SLICE, "library_id", "slice_id", "section", "sample", "sample_id", "batch")
-_SHEET_TEXT = ("name", "path", "dataset", "specimen", "condition", "coordinates", "labels")
+_SHEET_GROUPS = ("dataset", "specimen", "condition")
+_SHEET_TEXT = ("name", "path", "coordinates", "labels", *_SHEET_GROUPS)
 _SHEET_NUMBERS = ("z", "um_per_unit", "bin_size")
 
 
@@ -257,13 +258,14 @@ def read_slice(
     Returns
     -------
     Counts in `X`, positions in `obsm["spatial"]`, and the tissue image, if any, in `uns["spatial"]`.
+    Unlike `read_slices`, it does not hash the files.
     """
     found = sources(
         path, coordinates=[coordinates], labels=[labels], um_per_unit=um_per_unit, bin_size=bin_size
     )
     if len(found) > 1:
         raise InputError(f"{path} holds {len(found)} slices. Read it with read_slices.")
-    return found[0].read()
+    return found[0]._annotate(found[0]._read_file(), digest="")
 
 
 def read_slices(
@@ -334,7 +336,10 @@ def read_sheet(path: PathLike) -> dict[str, list[Source]]:
         logger.warning("%s: the columns %s are not used.", path, ignored)
     separator, table = table.attrs.get("separator"), table.rename(columns=known)
     measures = {c: numbers(table[c], path, separator) for c in _SHEET_NUMBERS if c in table}
+    for column in table.columns.intersection(["name", *_SHEET_GROUPS]):
+        table[column] = table[column].str.replace("\xa0", " ")
     datasets: dict[str, list[Source]] = {}
+    spellings: dict[tuple[str, str], str] = {}
     for number, (line, row) in enumerate(table.iterrows()):
         try:
             for column in ("name", "path", "dataset", "specimen"):
@@ -349,10 +354,13 @@ def read_sheet(path: PathLike) -> dict[str, list[Source]]:
                 raise InputError(
                     f"the dataset {dataset!r} cannot name a folder. Use letters, digits, - and _."
                 )
-            if dataset not in datasets and dataset.casefold() in map(str.casefold, datasets):
-                raise InputError(
-                    f"the dataset {dataset!r} differs from another only in case. Spell them alike."
-                )
+            for column in table.columns.intersection(_SHEET_GROUPS):
+                if (usual := spellings.setdefault((column, row[column].casefold()), row[column])) != row[
+                    column
+                ]:
+                    raise InputError(
+                        f"the {column} {row[column]!r} is also spelt {usual!r}. Spell them alike."
+                    )
             fields: dict[str, Any] = {c: row.get(c) or None for c in ("name", "specimen", "condition")}
             fields |= {
                 c: float(values[number]) for c, values in measures.items() if np.isfinite(values[number])

@@ -30,6 +30,7 @@ NAME_COLUMN = re.compile(
     r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
 )
 _BLANK = ' \t\n,;"'
+_TYPESET = str.maketrans("−", "-", "\xa0\u202f")  # a minus sign, and spaces between thousands
 _BLOCK = 2_000_000  # values that are dense at a time
 
 
@@ -72,7 +73,7 @@ def plain(name: object) -> str:
 
 
 def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[-+−]?[\d.,]*\d\.?([eE][-+]?\d+)?", text))
+    return bool(re.fullmatch(r"[-+−]?[\d.,\xa0]*\d\.?([eE][-+]?\d+)?", text))
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -135,9 +136,9 @@ def read_table(
         raise InputError(f"{path} has a header but no rows. Export it again.")
     table = pd.DataFrame(np.array(cells, object).reshape(len(lines), -1), lines, [names[n] for n in wanted])
     table = table.loc[:, [bool(name and headed) or any(column) for name, column in table.items()]]
-    if table.columns.has_duplicates:
-        twice = table.columns[table.columns.duplicated()][0]
+    for twice in filter(None, table.columns[table.columns.duplicated()]):
         raise InputError(f"{path} has two columns named {twice!r}. Rename or remove one.")
+    table = table.loc[:, ~table.columns.duplicated()]
     table.attrs["separator"] = separator
     return table
 
@@ -164,15 +165,18 @@ def numbers(text: pd.Series, path: Path, separator: str | None, *, gaps: bool = 
     if "," in joined or (separator == ";" and "." in joined):
         comma, point = values.str.contains(",", regex=False), values.str.contains(".", regex=False)
         grouped = values.str.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}")
-        only_groups = (grouped == (comma | point)).all()
         doubt = values.str.fullmatch(r"\d{3}").any() or not gaps or (comma.any() and separator != ";")
-        if (comma.any() and point.any()) or (only_groups and doubt):
+        if values.str.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+").any():
+            values = values.str.replace(r",(?=\d{3})", "", regex=True)
+        elif values.str.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+").any():
+            values = values.str.replace(r"\.(?=\d{3})", "", regex=True)
+        elif (comma.any() and point.any()) or (doubt and (grouped == (comma | point)).all()):
             refuse(comma | point, "may hold a thousands separator. Write numbers without one, like 1234.5")
         values = values.str.replace(",", ".")
     try:
         result = values.to_numpy(float)
     except ValueError:
-        result = pd.to_numeric(values.str.replace("−", "-"), errors="coerce").to_numpy(float)
+        result = pd.to_numeric(values.str.translate(_TYPESET), errors="coerce").to_numpy(float)
     refuse(~np.isfinite(result) & ~(gaps & (values == "nan")), "is not a finite number. Correct it")
     return result
 
