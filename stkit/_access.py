@@ -98,3 +98,24 @@ def matrix(adata: AnnData, layer: str | None = None, slice_key: str = keys.SLICE
 def record(adata: AnnData) -> dict[str, Any]:
     """`uns["stkit"]`, created if need be."""
     return adata.uns.setdefault(keys.UNS, {})
+
+
+def spot_weights(adata: AnnData, weights: Any) -> np.ndarray:
+    """Positive weights as float64, from a column of `obs` or an array. Equal by default."""
+    if weights is None:
+        return np.ones(adata.n_obs)
+    values = np.asarray(lookup(adata.obs, weights, "obs") if isinstance(weights, str) else weights)
+    if values.shape != (adata.n_obs,) or values.dtype.kind not in "iuf":
+        raise InputError(f"Weights must be {adata.n_obs} numbers, one for each spot.")
+    bad = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
+    if len(bad):
+        raise InputError(
+            f"The weight of {describe_spot(adata, bad[0])} is {values[bad[0]]}. "
+            "Weights must be positive: add a small number to them or drop such spots."
+        )
+    return values.astype(np.float64)
+
+
+def um_per_unit(adata: AnnData, row: int = 0) -> float:
+    """Micrometres in one coordinate unit of the slice that holds `row`; NaN if unknown."""
+    return float(adata.obs[keys.UM_PER_UNIT].iloc[row]) if keys.UM_PER_UNIT in adata.obs else np.nan

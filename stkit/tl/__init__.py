@@ -17,7 +17,12 @@ _HOMES = {
     "integration_scores": "_integration",
     "label_flows": "_neighbours",
     "paga": "_neighbours",
+    "alignment_benchmark": "_alignment_scores",
+    "alignment_scores": "_alignment_scores",
+    "pair_transforms": "_align",
     "stack": "_stack",
+    "transfer_labels": "_transfer",
+    "transforms": "_align",
     "umap": "_neighbours",
 }
 __all__ = list(_HOMES)

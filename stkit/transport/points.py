@@ -33,20 +33,19 @@ def spatial_order(points: np.ndarray) -> np.ndarray:
     return cKDTree(points, leafsize=2).indices
 
 
-def group(points: np.ndarray, n_groups: int, *, phase: float = 0.5) -> np.ndarray:
+def group(points: np.ndarray, n_groups: int, *, phase: float = 0.0, rounds: int = 2) -> np.ndarray:
     """Label points, in any dimension, with about `n_groups` compact groups of similar size.
 
-    Another `phase`, from 0 to 1, draws other borders.
+    Another `phase`, from 0 to 1, draws other borders. More `rounds` of k-means make the groups rounder.
     """
     if n_groups >= len(points):
         return np.arange(len(points))
     order = spatial_order(points)
-    runs = np.empty(len(points), dtype=np.intp)
-    runs[order] = ((np.arange(len(points)) * (n_groups / len(points)) + phase - 0.5) % n_groups).astype(
-        np.intp
-    )
-    labels = _compact(nearest(averager(runs) @ points, points)[1][:, 0])
-    return _compact(nearest(averager(labels) @ points, points)[1][:, 0])
+    labels = np.empty(len(points), dtype=np.intp)
+    labels[order] = (np.arange(len(points)) * (n_groups / len(points)) + phase).astype(np.intp) % n_groups
+    for _ in range(rounds):
+        labels = _compact(nearest(averager(labels) @ points, points)[1][:, 0])
+    return labels
 
 
 def _compact(labels: np.ndarray) -> np.ndarray:

@@ -7,8 +7,15 @@ from typing import Any
 
 import numpy as np
 from scipy import ndimage
+from scipy.interpolate import BSpline
 
 from stkit.errors import InputError
+
+_NODES = 20
+_FINEST = 12
+_STEEPEST = 0.85
+K0=2
+PW=1.25
 
 
 def rotation(angle: float, *, mirror: bool = False) -> np.ndarray:
@@ -125,6 +132,52 @@ class Transform:
         """Undo `to_arrays`."""
         warps = stored["warps"]
         return cls(stored["matrix"], tuple(Warp(**warps[str(n)]) for n in range(len(warps))))
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """The smooth displacements that a warp over some points is built from: cosines, damped as they get finer."""
+
+    to_lattice: np.ndarray
+    modes: np.ndarray  # nodes × nodes × modes
+
+    @classmethod
+    def around(cls, points: np.ndarray) -> "Lattice":
+        low, high = np.quantile(points, [0.002, 0.998], axis=0)
+        step = max((high - low).max(), 1e-12) / (_NODES - 5)
+        frame = Transform.similarity(np.eye(2) / step, (_NODES - 1) / 2 - (low + high) / 2 / step)
+        across, down = np.indices((_FINEST, _FINEST)).reshape(2, -1)
+        frequency = np.hypot(across, down)
+        kept = frequency < _FINEST
+        waves = np.cos(np.pi * np.outer(np.arange(_NODES) + 0.5, np.arange(_FINEST)) / _NODES)
+        modes = waves[:, None, across[kept]] * waves[:, down[kept]] * (1 + (frequency[kept] / K0) ** 2) ** -PW
+        return cls(frame.matrix, modes)
+
+    def basis(self, points: np.ndarray) -> np.ndarray:
+        """Each mode's value at each point."""
+        indices = np.clip(_affine(self.to_lattice, points), 1, _NODES - 2)
+        knots = np.arange(-2.0, _NODES + 2)
+        across, down = (BSpline.design_matrix(axis, knots, 3).toarray().astype(np.float32) for axis in indices.T)
+        weights = (across[:, :, None] * down[:, None]).reshape(len(points), -1)
+        return weights @ self.modes.reshape(_NODES**2, -1).astype(np.float32)
+
+    def warp(self, weights: np.ndarray) -> Transform:
+        """The warp with these 2 × modes weights, calmed wherever it comes near to folding."""
+        warp = Warp(self.to_lattice, np.moveaxis(self.modes @ weights.T, 2, 0) * self.to_lattice[0, 0])
+        while warp.steepness > _STEEPEST:
+            warp = replace(warp, controls=0.98 * ndimage.gaussian_filter(warp.controls, (0, 0.5, 0.5), mode="nearest"))
+        return Transform(np.eye(3), (warp,))
+
+
+def approximate(source: np.ndarray, target: np.ndarray, *, like: Transform, warp: bool) -> Transform:
+    """One pose, with the scale and handedness of `like`, and at most one warp, that take `source` near `target`."""
+    pose = procrustes(source, target, mirror=like.mirrored, scale=like.scale)
+    if not warp:
+        return pose
+    lattice = Lattice.around(source)
+    basis = lattice.basis(source).astype(np.float64)
+    left_over = pose.inverse().apply(target) - source
+    return pose @ lattice.warp(np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over).T)
 
 
 def procrustes(

@@ -1,0 +1,173 @@
+"""Align two slices."""
+
+import logging
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import _access, keys, pp
+from stkit.errors import InputError
+from stkit.transport import pair
+from stkit.transport.pair import CostName, PairAlignment, Settings, Slice
+
+logger = logging.getLogger(__name__)
+
+
+def align_pair(
+    a: AnnData,
+    b: AnnData,
+    *,
+    alpha: float = 0.1,
+    cost: CostName | None = None,
+    use_rep: str | None = None,
+    overlap: float | Literal["auto"] = "auto",
+    warp: bool = True,
+    scale: float | Literal["auto"] = "auto",
+    allow_mirror: bool = True,
+    landmarks: tuple[Any, Any] | None = None,
+    weights: str | tuple[Any, Any] | None = None,
+    init: Any = None,
+    layer: str | None = None,
+    spatial_key: str = keys.SPATIAL,
+    rng: int = 0,
+) -> PairAlignment:
+    """Find how slice `b` lies on slice `a`, from any pose, and match their spots.
+
+    `overlap=1.0, warp=False, scale=1.0` is exactly the problem of PASTE (Zeira et al. 2022).
+
+    Parameters
+    ----------
+    alpha
+        Weight of geometry in the plan, from 0 (expression alone) to 1 (geometry alone).
+    cost
+        "kl" (the default), "gkl", or "euclidean" on log-normalised counts or on `use_rep`.
+    use_rep
+        A key of `obsm` to compare instead of counts.
+    overlap
+        The share of `a` to match, or "auto" to estimate it.
+    warp
+        Allow a smooth warp after the rigid fit.
+    scale
+        Units of `a` in one unit of `b`. With "auto", the scale as given stands unless another fits clearly better.
+    allow_mirror
+        Allow `b` to have been mounted face down.
+    landmarks
+        Two k × 2 arrays: the same k places in the coordinates of `a` and of `b`.
+    weights
+        Positive spot weights, such as cell counts: a column of `obs`, or one array for each slice.
+    init
+        A plan, spots of `a` by spots of `b`, to start from instead of searching.
+    """
+    settings = check_settings(alpha, cost, use_rep, overlap, warp, scale, allow_mirror, rng)
+    each = (weights, weights) if weights is None or isinstance(weights, str) else weights
+    if len(each) != 2:
+        raise InputError("`weights` must name a column of obs, or hold one array for each slice.")
+    if any(len(_access.slice_rows(side)) > 1 for side in (a, b)):
+        raise InputError("align_pair takes two single slices. For an object that holds several, use stkit.tl.align.")
+    slices = Inputs(settings.cost, use_rep, layer, spatial_key, keys.SLICE).read_pair((a, b), ("a", "b"), each)
+    result = pair.align(
+        *slices,
+        settings,
+        landmarks=None if landmarks is None else check_landmarks(landmarks),
+        start=None if init is None else _check_plan(init, (a.n_obs, b.n_obs)),
+    )
+    if result.verdict != "good":
+        logger.warning("Verdict: %s. %s", result.verdict, result.reason)
+    return result
+
+
+def check_settings(
+    alpha: float,
+    cost: CostName | None,
+    use_rep: str | None,
+    overlap: Any,
+    warp: bool,
+    scale: Any,
+    allow_mirror: bool,
+    rng: int,
+) -> Settings:
+    """The options that `align_pair` and `align` share, or an error that names the wrong one."""
+    if not (isinstance(alpha, Real) and 0 <= alpha <= 1):
+        raise InputError(f"alpha is {alpha!r}. It must be a number from 0 to 1.")
+    if overlap != "auto" and not (isinstance(overlap, Real) and 0 < float(overlap) <= 1):
+        raise InputError(f"overlap is {overlap!r}. It must be 'auto', or above 0 and at most 1.")
+    if scale != "auto" and not (isinstance(scale, Real) and 0 < float(scale) < np.inf):
+        raise InputError(f"scale is {scale!r}. It must be 'auto' or a positive number.")
+    cost = cost or ("kl" if use_rep is None else "euclidean")
+    _access.lookup(dict.fromkeys(get_args(CostName)), cost, "The list of costs")
+    if use_rep is not None and cost != "euclidean":
+        raise InputError(f"The {cost!r} cost needs counts, not obsm[{use_rep!r}]. Use cost='euclidean' or drop use_rep.")
+    overlap, scale = (None if value == "auto" else float(value) for value in (overlap, scale))
+    return Settings(float(alpha), cost, overlap, bool(warp), scale, bool(allow_mirror), rng)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Where in an AnnData the solver's arrays are."""
+
+    cost: CostName
+    use_rep: str | None
+    layer: str | None
+    spatial_key: str
+    slice_key: str
+
+    def read(self, adata: AnnData, name: str, weights: Any) -> Slice:
+        """One slice's checked arrays. Errors name the slice."""
+        try:
+            xy = _access.positions(adata, self.spatial_key, self.slice_key)
+            if len(xy) < 3 or not np.ptp(xy, axis=0).any():
+                raise InputError("It has under three spots, or all at one position. Leave it out.")
+            values, is_counts = self._expression(adata)
+            if is_counts and not values.data.any():
+                raise InputError("It has no counts. Leave it out, or check the gene filter.")
+            return Slice(xy, values, is_counts, _access.spot_weights(adata, weights), _access.um_per_unit(adata))
+        except InputError as error:
+            raise InputError(f"Cannot align slice {name!r}. {error}") from None
+
+    def read_pair(self, sides: tuple[AnnData, AnnData], names: tuple[str, str], weights: tuple[Any, Any]) -> tuple[Slice, Slice]:
+        """Two slices' arrays, over the genes that they share."""
+        a, b = map(self.read, sides, names, weights)
+        if self.use_rep is None:
+            a, b = map(_with_genes, (a, b), pp.shared_genes(*sides))
+        elif a.values.shape[1] != b.values.shape[1]:
+            raise InputError(f"obsm[{self.use_rep!r}] has a different width in each slice. Compute it on both together.")
+        return a, b
+
+    def _expression(self, adata: AnnData) -> tuple[Any, bool]:
+        """The values to compare, and whether they are counts. Only the Euclidean cost can do without."""
+        if self.use_rep is not None:
+            return _access.finite_rows(adata, self.use_rep, self.slice_key), False
+        try:
+            return pp.counts(adata, layer=self.layer, slice_key=self.slice_key), True
+        except InputError:
+            if self.cost != "euclidean":
+                raise
+            return _access.matrix(adata, self.layer, self.slice_key), False
+
+
+def check_landmarks(landmarks: Any) -> np.ndarray:
+    """Landmarks as one 2 × k × 2 array."""
+    sides = [np.asarray(side, dtype=float) for side in landmarks]
+    if len(sides) != 2 or sides[0].shape != sides[1].shape or sides[0].shape[1:] != (2,):
+        raise InputError("Landmarks must be two arrays of x and y with one row for each place, in the same order.")
+    if not np.isfinite(sides).all() or not all(len(side) and np.ptp(side, axis=0).any() for side in sides):
+        raise InputError("Landmarks must be finite and mark at least two different places.")
+    return np.array(sides)
+
+
+def _with_genes(side: Slice, genes: np.ndarray) -> Slice:
+    if np.array_equal(genes, np.arange(side.values.shape[1])):
+        return side
+    return replace(side, values=side.values[:, genes])
+
+
+def _check_plan(init: Any, shape: tuple[int, int]) -> sparse.csr_matrix:
+    plan = sparse.csr_matrix(init, dtype=np.float64, copy=True)
+    plan.eliminate_zeros()
+    if plan.shape != shape or not plan.nnz or not (np.isfinite(plan.data) & (plan.data > 0)).all():
+        raise InputError(f"`init` must be a {shape[0]} × {shape[1]} plan of finite, non-negative masses, not all zero.")
+    return plan

@@ -1,0 +1,54 @@
+"""Carry labels from one slice to the others."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import _access, keys
+from stkit.errors import InputError
+from stkit.tl._align import align, stored
+from stkit.transport import points
+
+
+def transfer_labels(
+    adata: AnnData, label_key: str, *, source: str, slice_key: str = keys.SLICE, key_added: str | None = None
+) -> None:
+    """Push the labels of slice `source` along the plans, aligning first if need be.
+
+    Writes `obs[f"{label_key}_transferred"]`, or `key_added`, and the same name with `_confidence`: the share of a
+    spot's mass that came from that label, times the confidence of its alignment. A spot that no labelled mass
+    reaches takes the nearest label, with confidence 0. Slices outside the source's stack get no label.
+    """
+    rows = _access.slice_rows(adata, slice_key)
+    origin = _access.lookup(rows, source, f"obs[{slice_key!r}]")
+    labels = pd.Categorical(_access.lookup(adata.obs, label_key, "obs").iloc[origin])
+    known = np.flatnonzero(labels.codes >= 0)
+    if not len(known):
+        raise InputError(f"Slice {source!r} has no labels in obs[{label_key!r}]. Name a labelled slice as `source`.")
+    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}):
+        align(adata, slice_key=slice_key)
+    pairs = stored(adata)["pairs"]
+    links = [(a, b) for a, b, used in zip(pairs["a"], pairs["b"], pairs["stacked"], strict=True) if used and a in rows and b in rows]
+    plans = adata.obsp[keys.ALIGNMENT] + adata.obsp[keys.ALIGNMENT].T
+    xy = _access.positions(adata, keys.ALIGNED)
+
+    codes, confidence = np.full(adata.n_obs, -1), np.zeros(adata.n_obs)
+    shape = len(origin), len(labels.categories)
+    pending = [(source, sparse.csr_matrix((np.ones(len(known)), (known, labels.codes[known])), shape))]
+    seen = {source}
+    while pending:
+        name, shares = pending.pop()
+        spots = rows[name]
+        top = shares.max(axis=1).toarray().ravel()
+        nearest = labels.codes[known][points.nearest(xy[origin[known]], xy[spots])[1][:, 0]]
+        codes[spots] = np.where(top > 0, np.asarray(shares.argmax(axis=1)).ravel(), nearest)
+        confidence[spots] = top.clip(max=1) * (1 if name == source else adata.obs[keys.CONFIDENCE].to_numpy()[spots])
+        for other in sorted({end for link in links if name in link for end in link} - seen):
+            plan = plans[rows[other]][:, spots]
+            received = np.asarray(plan.sum(axis=1))
+            pending.append((other, (plan @ shares).multiply(1 / np.maximum(received, 1e-300)).tocsr()))
+            seen.add(other)
+    key = key_added or f"{label_key}_transferred"
+    adata.obs[key] = pd.Categorical.from_codes(codes, labels.categories)
+    adata.obs[f"{key}_confidence"] = confidence

@@ -1,0 +1,108 @@
+"""Expression costs between the spots of two slices, computed only where a solver asks.
+
+Every cost has the form c(i, j) = row[i] + column[j] − left[i] · right[j], with sparse factors for sparse counts.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from stkit.transport.rows import dense, row_sums, scale_rows, with_data
+from stkit.transport.threads import blocks, spread
+
+PSEUDOCOUNT = 0.01
+_BLOCK_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Cost:
+    """c(i, j) = row[i] + column[j] − left[i] · right[j] − thin_left[i] · thin_right[j]."""
+
+    row: np.ndarray
+    column: np.ndarray
+    left: Any  # anything that gives a sparse or dense block when indexed by rows
+    right: sparse.csr_matrix
+    thin_left: np.ndarray  # a few dense columns
+    thin_right: np.ndarray
+
+    def on(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Costs of the given pairs, which are sorted by row."""
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        bounds = np.append(firsts, len(rows))
+        products = np.empty(len(rows))
+        right = self.right
+
+        def fill(part: slice) -> None:
+            left = np.ascontiguousarray(dense(self.left[rows[firsts[part]]]), dtype=np.float32)
+            _dots(left, right.indptr, right.indices, right.data, bounds[part.start : part.stop + 1], columns, products)
+
+        spread(fill, blocks(len(firsts), _BLOCK_VALUES // right.shape[1] + 1))
+        thin = np.einsum("ij,ij->i", self.thin_left[rows], self.thin_right[columns])
+        return self.row[rows] + self.column[columns] - products - thin
+
+    def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Costs of every given row with every given column."""
+        costs = self.row[rows, None] + self.column[columns] - self.thin_left[rows] @ self.thin_right[columns].T
+        step = 16 * _BLOCK_VALUES // self.right.shape[1] + 1
+        for across in blocks(len(columns), step):
+            right = self.right[columns[across]].toarray()
+            for down in blocks(len(rows), step):
+                costs[down, across] -= dense(self.left[rows[down]]) @ right.T
+        return costs
+
+    def pooled(self, row_means: sparse.csr_matrix, column_means: sparse.csr_matrix) -> np.ndarray:
+        """Mean cost between each group of rows and each group of columns."""
+        left = dense(row_means.astype(np.float32) @ self.left)
+        right = dense(column_means.astype(np.float32) @ self.right)
+        thin = (row_means @ self.thin_left) @ (column_means @ self.thin_right).T
+        return (row_means @ self.row)[:, None] + column_means @ self.column - left @ right.T - thin
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _dots(
+    left: np.ndarray,
+    starts: np.ndarray,
+    genes: np.ndarray,
+    values: np.ndarray,
+    bounds: np.ndarray,
+    columns: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(left)):
+        profile = left[row]
+        for pair in range(bounds[row], bounds[row + 1]):
+            total = np.float32(0)
+            for entry in range(np.uint64(starts[columns[pair]]), np.uint64(starts[columns[pair] + 1])):
+                total += profile[np.uint32(genes[entry])] * values[entry]
+            out[pair] = total
+
+
+def divergence(a: sparse.csr_matrix, b: sparse.csr_matrix, *, generalised: bool = False) -> Cost:
+    """KL from each spot of `a` to each of `b`, after adding a pseudocount to the counts.
+
+    The plain form scales each spot to sum 1; the generalised form, Σ u log(u/v) − u + v, does not.
+    """
+    floor = PSEUDOCOUNT * a.shape[1]
+    total_a, total_b = row_sums(a) + floor, row_sums(b) + floor
+    # log(count + pseudocount) is a constant plus a term that is zero wherever the count is.
+    log_a, log_b = (np.log1p(counts.data / np.float32(PSEUDOCOUNT)) for counts in (a, b))
+    own = row_sums(a, (a.data + np.float32(PSEUDOCOUNT)) * log_a)
+    if generalised:
+        row, column, per_count = own - total_a, total_b, np.ones_like(total_a)
+    else:
+        row, column, per_count = own / total_a - np.log(total_a), np.log(total_b), 1 / total_a
+    thin_right = PSEUDOCOUNT * row_sums(b, log_b)[:, None]
+    return Cost(row, column, scale_rows(a, per_count), with_data(b, log_b), per_count[:, None], thin_right)
+
+
+def squared_distance(a: Any, b: Any) -> Cost:
+    """Squared Euclidean distance between the rows of two sparse or dense matrices."""
+    if not sparse.issparse(a):
+        middle = a.mean(axis=0)  # keeps float32 products precise
+        a, b = a - middle, b - middle
+    a, b = sparse.csr_matrix(a, dtype=np.float32), sparse.csr_matrix(b, dtype=np.float32)
+    none_a, none_b = np.empty((a.shape[0], 0)), np.empty((b.shape[0], 0))
+    return Cost(row_sums(a, a.data**2), row_sums(b, b.data**2), a, with_data(b, 2 * b.data), none_a, none_b)

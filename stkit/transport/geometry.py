@@ -1,0 +1,116 @@
+"""The Gromov–Wasserstein term Σ (d_ik − d′_jl)² π_ij π_kl, and its linearisation at a plan.
+
+Linearised, the term is a squared distance between each spot's profile of distances to the plan's entries.
+Merging nearby entries into a few anchors makes that cost linear in spots, and leaves it zero on an isometry.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from stkit.transport import points
+from stkit.transport.threads import blocks, spread
+
+_EXACT_ENTRIES = 20_000
+
+
+class Profiles(Protocol):
+    """Embeds points of both slices so that squared distance is the gradient of the geometric term."""
+
+    def __call__(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def by_pose(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Profiles at the plan that leaves the slices as they lie, with anchors far off in all directions."""
+    return a, b
+
+
+def by_eccentricity(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Profiles at the product of uniform weights, where POT starts. For small slices."""
+    return np.sqrt(2) * cdist(a, a).mean(axis=1)[:, None], np.sqrt(2) * cdist(b, b).mean(axis=1)[:, None]
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """Profiles at a given plan."""
+
+    places: np.ndarray  # x and y in the first slice, then in the second
+    mass: np.ndarray
+
+    @classmethod
+    def of(cls, plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, limit: int) -> "Anchors":
+        """Merge the plan's entries into at most `limit` anchors."""
+        places, mass = _entries(plan, a, b, 200 * limit)
+        labels = points.group(places, limit, rounds=1)
+        return cls(points.averager(labels, mass) @ places, np.bincount(labels, mass))
+
+    def __call__(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weights = np.sqrt(2 * self.mass).astype(np.float32)
+        places = np.ascontiguousarray(self.places.T, dtype=np.float32)
+        return _profile(a, places[0], places[1], weights), _profile(b, places[2], places[3], weights)
+
+
+def _entries(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Both ends and the mass of a plan's entries, or of an even sample of `limit` of them."""
+    entries = plan.tocoo()
+    rows, columns, mass = entries.row, entries.col, entries.data
+    if len(mass) > limit:
+        picked = np.searchsorted(np.cumsum(mass), (np.arange(limit) + 0.5) * (mass.sum() / limit))
+        rows, columns, mass = rows[picked], columns[picked], np.full(limit, mass.sum() / limit)
+    return np.hstack([a[rows], b[columns]]), mass
+
+
+def distortion(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray) -> float:
+    """The term itself: exact up to 20,000 entries, and beyond that from an even sample of as many."""
+    places, mass = _entries(plan, a, b, _EXACT_ENTRIES)
+    values = np.ascontiguousarray(np.column_stack([places - places.mean(axis=0), mass]).T, dtype=np.float32)
+    return sum(spread(lambda part: _distortion(*values, part.start, part.stop), blocks(len(mass), 2048)))
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _distortion(
+    ax: np.ndarray, ay: np.ndarray, bx: np.ndarray, by: np.ndarray, mass: np.ndarray, start: int, stop: int
+) -> float:
+    total = 0.0
+    for e in range(start, stop):
+        inner = np.float32(0)
+        for f in range(e):
+            in_a = np.sqrt((ax[e] - ax[f]) ** 2 + (ay[e] - ay[f]) ** 2)
+            in_b = np.sqrt((bx[e] - bx[f]) ** 2 + (by[e] - by[f]) ** 2)
+            inner += mass[f] * (in_a - in_b) ** 2
+        total += 2.0 * mass[e] * inner
+    return total
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _profile(spots: np.ndarray, xs: np.ndarray, ys: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    out = np.empty((len(spots), len(weights)), np.float32)
+    for spot in range(len(spots)):
+        x, y = np.float32(spots[spot, 0]), np.float32(spots[spot, 1])
+        for anchor in range(len(weights)):
+            out[spot, anchor] = weights[anchor] * np.sqrt((x - xs[anchor]) ** 2 + (y - ys[anchor]) ** 2)
+    return out
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def gaps(a: np.ndarray, b: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Squared distance between the given rows of `a` and of `b`."""
+    out = np.empty(len(rows))
+    for pair in range(len(rows)):
+        first, second = a[rows[pair]], b[columns[pair]]
+        total = a.dtype.type(0)
+        for axis in range(len(first)):
+            total += (first[axis] - second[axis]) ** 2
+        out[pair] = total
+    return out
+
+
+def all_gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Squared distance between every row of `a` and every row of `b`."""
+    middle = a.mean(axis=0)
+    a, b = a - middle, b - middle
+    return (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * a @ b.T

@@ -1,0 +1,158 @@
+"""Gauss–Newton fits of a pose, and then of a smooth warp, to two feature fields."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from stkit.transport import points
+from stkit.transport.features import Sites
+from stkit.transport.field import Comparison, Field, robust_weights
+from stkit.transport.transform import Lattice, Transform, rotation
+
+_STIFFNESSES = (5e4, 1.5e4, 5e3, 1.5e3, 500, 150, 50)
+_PATCH = 36  # sites in a patch that is held out, or tested, as one
+_OVERSTEP = 1.5  # noise in the slopes inflates the curvature, which makes plain steps too short
+_LANDMARK_SHARE = 0.2  # of all the expression's pull
+P=dict(steps=3,final=6,next=.5)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The first slice's field, and sites of the second with features smoothed as widely."""
+
+    field: Field
+    xy: np.ndarray
+    features: np.ndarray
+    goals: np.ndarray  # where landmarks must land; NaN for other sites
+    width: float
+
+    @classmethod
+    def of(cls, a: Sites, b: Sites, scale: float, width: float, landmarks: np.ndarray | None = None) -> "Target":
+        """`width` is in the first slice's units. Sites closer than that add nothing, so they are thinned."""
+        step = max(1, min(int((width / scale / b.pitch) ** 2), len(b.xy) // 200))
+        xy = b.xy[points.spatial_order(b.xy)[::step]]
+        goals = np.full_like(xy, np.nan)
+        if landmarks is not None:
+            xy, goals = np.vstack([xy, landmarks[1]]), np.vstack([goals, landmarks[0]])
+        return cls(Field(a, width), xy, Field(b, width / scale).at(xy)[0], goals, width)
+
+    @cached_property
+    def patches(self) -> np.ndarray:
+        return points.group(self.xy, min(max(12, len(self.xy) // _PATCH), 120), rounds=1)
+
+    def compare(self, transform: Transform) -> Comparison:
+        return Comparison.of(self.field, transform.apply(self.xy), self.features)
+
+    def information(self, transform: Transform) -> float:
+        """Shared information over the overlap, whose size is the geometric mean of both slices' views of it."""
+        return self.compare(transform).information * transform.scale
+
+    def agreement(self, transform: Transform) -> float:
+        """Shared information for each site in the overlap."""
+        comparison = self.compare(transform)
+        return float(comparison.information / (comparison.cover.sum() + 1))
+
+    def subset(self, kept: np.ndarray) -> "Target":
+        return replace(self, xy=self.xy[kept], features=self.features[kept], goals=self.goals[kept])
+
+    def pulls(self, moved: np.ndarray, trust: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each site's 2 × 2 curvature and gradient of the misfit with respect to its place, and new weights."""
+        comparison = Comparison.of(self.field, moved, self.features, trust)
+        metric = comparison.metric(trust)
+        residuals = comparison.residuals(metric)
+        trust = robust_weights(residuals)
+        slopes = (comparison.slopes.reshape(-1, len(metric)) @ metric).reshape(len(moved), 2, -1)
+        weighted = slopes * (comparison.cover * trust)[:, None, None]
+        curvature, gradient = np.einsum("nak,nbk->nab", weighted, slopes), np.einsum("nak,nk->na", weighted, residuals)
+        if (pinned := ~np.isnan(self.goals[:, 0])).any():
+            strength = _LANDMARK_SHARE * (np.einsum("naa->", curvature) + 1e-6) / pinned.sum()
+            curvature[pinned], gradient[pinned] = strength * np.eye(2), strength * (moved - self.goals)[pinned]
+        return curvature, gradient, trust
+
+    def improvement(self, old: np.ndarray, new: np.ndarray) -> float:
+        """How much better the sites fit at `new` than at `old`, in standard errors over patches."""
+        before, after = (Comparison.of(self.field, places, self.features) for places in (old, new))
+        gains = sum(
+            np.log(robust_weights(after.residuals(metric)) / robust_weights(before.residuals(metric)))
+            for metric in (before.metric(), after.metric())
+        )
+        totals = np.bincount(self.patches, gains * np.minimum(before.cover, after.cover))
+        return float(totals.sum() / (totals.std() * np.sqrt(len(totals)) + 1e-6))
+
+
+def fit_pose(target: Target, pose: Transform, *, free_scale: bool = False, steps: int = 10) -> Transform:
+    """Refine a rotation and shift, and perhaps the scale."""
+    no_basis = np.empty((len(target.xy), 0), dtype=np.float32)
+    return _descend(target, no_basis, (pose, np.empty((2, 0))), 0.0, steps, free_scale)[0]
+
+
+def fit_warp(target: Target, pose: Transform, *, proof: float) -> Transform:
+    """Add the warp that best predicts held-out patches of tissue.
+
+    It softens for as long as that helps. Unless it beats `pose` by `proof` standard errors, there is no warp.
+    """
+    lattice = Lattice.around(target.xy)
+    basis = lattice.basis(target.xy)
+    order = np.argsort(points.spatial_order(points.averager(target.patches) @ target.xy))
+    halves = order[target.patches] % 2 == 0
+    pinned = ~np.isnan(target.goals[:, 0])
+    folds = [(pose, np.zeros((2, basis.shape[1])))] * 2
+    rigid_places = best_places = pose.apply(target.xy)
+    best = None
+    for stiffness in _STIFFNESSES:
+        places = np.empty_like(target.xy)
+        for number, held_out in enumerate((halves, ~halves)):
+            kept = ~held_out | pinned
+            fit = folds[number] = _descend(target.subset(kept), basis[kept], folds[number], stiffness / 2, P['steps'])
+            places[held_out] = fit[0].apply(target.xy[held_out] + basis[held_out] @ fit[1].T)
+        if target.improvement(best_places, places) > P['next']:
+            best_places, best = places, (folds[0], stiffness)
+        elif best or stiffness < 5e3:
+            break
+    if best is None or target.improvement(rigid_places, best_places) < proof:
+        return pose
+    pose, weights = _descend(target, basis, *best, P['final'])
+    return pose @ lattice.warp(weights)
+
+
+def _descend(
+    target: Target,
+    basis: np.ndarray,
+    start: tuple[Transform, np.ndarray],
+    stiffness: float,
+    steps: int,
+    free_scale: bool = False,
+) -> tuple[Transform, np.ndarray]:
+    """Minimise the misfit at pose(xy + basis · weights) plus stiffness · ‖weights‖²."""
+    pose, weights = start
+    middle = target.xy.mean(axis=0)
+    x, y = (target.xy - middle).T
+    radius = np.sqrt((x**2 + y**2).mean()) + 1e-12
+    ones, zeros = np.ones_like(x), np.zeros_like(x)
+    # How each site moves, in its own frame, under a unit of shift, turn and growth.
+    motions = np.array([[ones, zeros, -y / radius, x / radius], [zeros, ones, x / radius, y / radius]])
+    motions = motions[:, : 3 + free_scale].astype(np.float32)
+    n_rigid, n_modes = motions.shape[1], basis.shape[1]
+    prior = np.concatenate([np.zeros(n_rigid), np.full(2 * n_modes, stiffness / radius**2)])
+    trust: np.ndarray | float = 1.0
+    for _ in range(steps):
+        curvature, gradient, trust = target.pulls(pose.apply(target.xy + basis @ weights.T), trust)
+        linear = pose.matrix[:2, :2].astype(np.float32)
+        gradient = gradient @ linear
+        curvature = (curvature.reshape(-1, 4) @ np.kron(linear, linear)).reshape(-1, 2, 2)
+        bent = np.einsum("nab,bpn->apn", curvature, motions)
+        rigid = np.einsum("apn,aqn->pq", bent, motions)
+        mixed = np.hstack([bent[0] @ basis, bent[1] @ basis])
+        xx, xy, yy = ((basis.T * curvature[:, i, j]) @ basis for i, j in ((0, 0), (0, 1), (1, 1)))
+        normal = np.block([[rigid, mixed], [mixed.T, np.block([[xx, xy], [xy, yy]])]]).astype(np.float64)
+        slope = np.concatenate([np.einsum("apn,na->p", motions, gradient), (gradient.T @ basis).ravel()])
+        slope = slope + prior * np.concatenate([np.zeros(n_rigid), weights.ravel()])
+        damping = 1e-3 * np.trace(rigid) / n_rigid + 1e-12
+        change = -_OVERSTEP * np.linalg.solve(normal + np.diag(np.where(prior > 0, prior, damping)), slope)
+        weights = weights + change[n_rigid:].reshape(2, -1)
+        turn = rotation(change[2] / radius) * (np.exp(np.clip(change[3] / radius, -0.1, 0.1)) if free_scale else 1)
+        pose = pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
+        if not n_modes and np.abs(change).max() * pose.scale < 0.01 * target.width:
+            break
+    return pose, weights

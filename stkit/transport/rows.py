@@ -1,0 +1,38 @@
+"""Row-wise arithmetic on sparse counts, without copies of their pattern."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+
+def dense(values: Any) -> np.ndarray:
+    """A sparse or dense block as a dense one."""
+    return values.toarray() if sparse.issparse(values) else values
+
+
+def row_sums(values: sparse.csr_matrix, data: np.ndarray | None = None) -> np.ndarray:
+    """Sum each row in float64, with `data` in place of the stored values if given."""
+    sums = np.zeros(values.shape[0])
+    filled = np.diff(values.indptr) > 0
+    if values.nnz:
+        sums[filled] = np.add.reduceat(values.data if data is None else data, values.indptr[:-1][filled], dtype=float)
+    return sums
+
+
+def with_data(values: sparse.csr_matrix, data: np.ndarray) -> sparse.csr_matrix:
+    """A matrix that shares the pattern of `values` and holds `data`."""
+    return sparse.csr_matrix((data, values.indices, values.indptr), shape=values.shape)
+
+
+def scale_rows(values: sparse.csr_matrix, factors: np.ndarray) -> sparse.csr_matrix:
+    """Multiply each row by its factor."""
+    return with_data(values, values.data * np.repeat(factors.astype(values.dtype), np.diff(values.indptr)))
+
+
+def log_normalize(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+    """log1p of counts per 10,000, as a new float32 CSR matrix. Empty spots stay empty."""
+    values = sparse.csr_matrix(counts, dtype=np.float32)
+    totals = row_sums(values)
+    scaled = scale_rows(values, 1e4 / np.where(totals > 0, totals, 1))
+    return with_data(values, np.log1p(scaled.data)).copy()
