@@ -191,7 +191,7 @@ def quality(
 def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> np.ndarray:
     """Each spot's separate piece of tissue, numbered within its slice from 1, the largest.
 
-    A piece has at least 20 spots and about 5% of the largest piece's. Stray spots belong to the nearest piece.
+    A piece has at least 20 spots and about 5% as many as the largest. Stray spots join the nearest piece.
     """
     xy, numbers = _access.positions(adata, spatial_key, slice_key), np.ones(adata.n_obs, int)
     for rows in _access.slice_rows(adata, slice_key).values():
@@ -230,7 +230,8 @@ def split_pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: st
         pieces(adata, slice_key=slice_key, spatial_key=spatial_key),
         _access.slice_rows(adata, slice_key),
     )
-    split, codes, names = adata.to_memory(copy=True), np.empty(adata.n_obs, int), []
+    split, codes = adata.to_memory(copy=True), np.empty(adata.n_obs, int)
+    names: list[str] = []
     images = split.uns.get("spatial", {})
     for name, rows in slices.items():
         codes[rows] = len(names) + piece[rows] - 1

@@ -53,12 +53,21 @@ def combine(slices: Mapping[str, AnnData]) -> AnnData:
     for layer in parts[0].layers:
         if all(layer in part.layers for part in parts):
             adata.layers[layer] = stacked([part.layers[layer] for part in parts])
-    for key in parts[0].obsm:
+    for key in (key for key in parts[0].obsm if key not in _STALE):
         arrays = [part.obsm.get(key) for part in parts]
         if key == keys.SPATIAL:
-            arrays = [np.asarray(array, dtype=float) for array in arrays]
-            arrays = [array[:, : min(other.shape[1] for other in arrays)] for array in arrays]
-        if key not in _STALE and all(a is not None and a.shape[1:] == arrays[0].shape[1:] for a in arrays):
+            width = min(array.shape[1] for array in arrays)
+            arrays = [np.asarray(array, dtype=float)[:, :width] for array in arrays]
+        if (
+            len(
+                {(array is None, isinstance(array, pd.DataFrame), sparse.issparse(array)) for array in arrays}
+            )
+            > 1
+        ):
+            continue
+        if isinstance(arrays[0], pd.DataFrame):
+            adata.obsm[key] = pd.concat(arrays).set_axis(adata.obs_names)
+        elif len({array.shape[1:] for array in arrays}) == 1:
             adata.obsm[key] = (
                 sparse.vstack(arrays, "csr") if sparse.issparse(arrays[0]) else np.concatenate(arrays)
             )

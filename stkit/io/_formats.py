@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -109,7 +109,7 @@ def _read_10x_counts(files: Files) -> AnnData:
     if "barcodes" not in files:
         with reading(path, "a 10x count matrix"), unzipped(path) as readable:
             with h5py.File(readable) as file:
-                group = file.get("matrix") or next(iter(file.values()), {})
+                group: Any = file.get("matrix") or next(iter(file.values()), {})
                 genes, spots = group["shape"][:]
                 check_size(str(path), spots=spots, genes=genes, nonzeros=2 * len(group["data"]))
             from scanpy import read_10x_h5
@@ -150,7 +150,9 @@ def read_tenx(files: Files, bin_size: int | None) -> AnnData:
             scales = {k: v for k, v in dict(json.load(stream)).items() if isinstance(v, int | float)}
     if bin_size and scales.get("bin_size_um", bin_size) != bin_size:
         raise InputError(f"{files['counts']} does not have {bin_size} µm bins. Name the run's own folder.")
-    images = {size: _read_image(files[size]) for size in ("hires", "lowres") if size in files}
+    images: dict[str, np.ndarray] = {
+        size: _read_image(files[size]) for size in ("hires", "lowres") if size in files
+    }
     if "morphology" in files and not (find_spec("tifffile") and find_spec("imagecodecs")):
         logger.warning("%s is left out: reading it needs the 'spatialdata' extra.", files["morphology"])
     elif "morphology" in files:
@@ -199,7 +201,7 @@ def read_table(files: Files, bin_size: int | None) -> AnnData:
     if (total := columns.str.lower() == "total").any():
         values, columns = values[:, ~total], columns[~total]
 
-    def like_spots(names: pd.Index) -> tuple[float, float, bool]:
+    def like_spots(names: pd.Index) -> tuple[Any, ...]:
         placed = np.mean(_join.match_rows(names[:2000], table, beside)[0] >= 0) if beside else 0.0
         spelt = np.isfinite(_join.xy_in_names(names[:50])).mean()
         return placed, spelt, table is not None and len(table) == len(names)
@@ -334,50 +336,44 @@ def _with_positions(adata: AnnData, files: Files) -> AnnData:
     return adata
 
 
-def check_stored_size(group: Any, path: Path) -> None:
-    """Refuse an h5ad or Zarr store from its shapes alone."""
-    if (stored := group.get("X")) is not None:
-        is_sparse = "shape" in stored.attrs
-        spots, genes = stored.attrs["shape"] if is_sparse else stored.shape
-        check_size(
-            str(path),
-            spots=spots,
-            genes=genes,
-            nonzeros=stored["data"].size if is_sparse else stored.size // 2,
-        )
-
-
-def read_h5ad(files: Files, bin_size: int | None) -> AnnData:
-    with unzipped(files["counts"]) as path:
-        with reading(path, "an h5ad file"), h5py.File(path) as file:
-            check_stored_size(file, files["counts"])
-        return _with_positions(load(path), files)
-
-
-def zarr_table(path: Path, bin_size: int | None) -> Path:
+def _zarr_table(path: Path, bin_size: int | None) -> Path:
     """The AnnData in a Zarr store: the store itself, or a table of a SpatialData store."""
     if (path / "obs").exists():
         return path
     tables = {t.name: t for t in sorted(path.glob("table*/*")) if is_zarr(t)}
-    for name in (f"square_{bin_size or 8:03}um", "table", *(tables if len(tables) == 1 else ())):
+    for name in (f"square_{bin_size or 8:03.0f}um", "table", *(tables if len(tables) == 1 else ())):
         if name in tables:
             return tables[name]
-    raise InputError(
-        f"{path} has the tables {list(tables)}. Name one table's folder, under {path / 'tables'}."
-    )
+    raise InputError(f"{path} has the tables {list(tables)}. Name one table's folder, under 'tables'.")
 
 
-def read_zarr(files: Files, bin_size: int | None) -> AnnData:
-    """AnnData Zarr or SpatialData. Only a table without its own positions needs the spatialdata package."""
-    import zarr
+@contextmanager
+def open_store(path: Path, bin_size: int | None) -> Iterator[tuple[Any, Path]]:
+    """The root of an h5ad file or Zarr table, and its path. One too large is refused by its shapes."""
+    with reading(path, "AnnData"), ExitStack() as stack:
+        if path.is_dir():
+            import zarr
 
-    path = zarr_table(files["counts"], bin_size)
-    with reading(path, "an AnnData Zarr store"):
-        check_stored_size(zarr.open_group(path, mode="r"), path)
-        adata = anndata.read_zarr(path)
-    link = adata.uns.get("spatialdata_attrs")
-    if link and keys.SPATIAL not in adata.obsm and "coordinates" not in files:
-        return _place(adata, centroids(path.parent.parent, adata.obs, link), path)
+            store: Any = zarr.open_group(readable := _zarr_table(path, bin_size), mode="r")
+        else:
+            store = stack.enter_context(h5py.File(readable := stack.enter_context(unzipped(path))))
+        if "obs" not in store:
+            raise ValueError("it has no obs")
+        if (values := store.get("X")) is not None:
+            dense = hasattr(values, "shape")
+            spots, genes = values.shape if dense else values.attrs.get("shape", (0, 0))
+            stored = values.size // 2 if dense else values["data"].size
+            check_size(str(path), spots=spots, genes=genes, nonzeros=stored)
+        yield store, readable
+
+
+def read_anndata(files: Files, bin_size: int | None) -> AnnData:
+    """h5ad, Zarr or SpatialData. Only a table without its own positions needs the spatialdata package."""
+    with open_store(files["counts"], bin_size) as (_, path):
+        adata = anndata.read_zarr(path) if path.is_dir() else load(path)
+        link = adata.uns.get("spatialdata_attrs")
+        if link and path.is_dir() and keys.SPATIAL not in adata.obsm and "coordinates" not in files:
+            return _place(adata, centroids(path.parent.parent, adata.obs, link), path)
     return _with_positions(adata, files)
 
 
@@ -387,6 +383,5 @@ READERS = {
     "merscope": read_merscope,
     "cosmx": read_cosmx,
     "gem": read_gem,
-    "h5ad": read_h5ad,
-    "zarr": read_zarr,
+    "anndata": read_anndata,
 }

@@ -7,17 +7,17 @@ from pathlib import Path
 from stkit.errors import InputError
 
 _TABLE = r"\.(csv|tsv|txt)"
-_POSITIONS = rf"tissue_positions?(_list)?({_TABLE}|\.parquet)"
-# Count files by format, from the most to the least preferred. Any prefix and ".gz" are allowed.
+_POSITIONS = rf"tissue_positions?(_list)?~({_TABLE}|\.parquet)"
+# Count files by format, the most preferred first. A name may have a prefix, a suffix at "~", and ".gz".
 _COUNTS = [
-    ("tenx", r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix\.h5"),
-    ("tenx", r"matrix\.mtx"),
-    ("merscope", rf"cell_by_gene.*{_TABLE}"),
+    ("tenx", r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix~\.h5"),
+    ("tenx", r"matrix~\.mtx"),
+    ("merscope", rf"cell_by_gene~{_TABLE}"),
     ("cosmx", rf"exprmat_file{_TABLE}"),
-    ("gem", rf"(tissue|cellbin)\.gem({_TABLE})?"),
+    ("gem", r"tissue\.gem"),
     ("gem", rf"\.gem({_TABLE})?"),
     ("table", rf"(mappeddgeforr|digital_expression){_TABLE}"),
-    ("h5ad", r"\.h5ad"),
+    ("anndata", r"\.h5ad"),
     ("tenx", r"\.mtx"),
     ("tenx", r"(?<!molecule_info)(?<!probe_bc_matrix)(?<!feature_slice)\.h5"),
 ]
@@ -28,13 +28,13 @@ _COORDINATES = (
 _SIDE_FILES = {
     "tenx": {
         "coordinates": [_POSITIONS, r"cells\.parquet", rf"cells{_TABLE}", _COORDINATES],
-        "scales": [r"scale_?factors?(_json)?\.json"],
-        "hires": [r"(tissue_)?hires(_image)?\.(png|jpe?g)"],
+        "scales": [r"scale_?factors?(_json)?~\.json"],
+        "hires": [r"(tissue_)?hires(_image)?~\.(png|jpe?g)"],
         "morphology": [r"(morphology_(focus(_0000)?|mip)|ch0000_dapi)\.ome\.tif"],
-        "lowres": [r"(tissue_)?lowres(_image)?\.(png|jpe?g)"],
+        "lowres": [r"(tissue_)?lowres(_image)?~\.(png|jpe?g)"],
     },
-    "mtx": {"barcodes": [rf"barcodes{_TABLE}"], "features": [rf"(features|genes){_TABLE}"]},
-    "merscope": {"coordinates": [rf"cell_metadata.*{_TABLE}"]},
+    "mtx": {"barcodes": [rf"barcodes~{_TABLE}"], "features": [rf"(features|genes)~{_TABLE}"]},
+    "merscope": {"coordinates": [rf"cell_metadata~{_TABLE}"]},
     "cosmx": {"coordinates": [rf"metadata_file{_TABLE}"]},
     "table": {"coordinates": [_COORDINATES, rf"meta(data)?{_TABLE}"]},
 }
@@ -48,9 +48,13 @@ _GENERIC = re.compile(
 
 
 def _prefix(pattern: str, path: Path) -> str | None:
-    """What precedes `pattern` in a file's name, or None if the name does not end with it."""
-    found = re.search(rf"(?:{pattern})(\.gz)?$", path.name, re.IGNORECASE)
-    return path.name[: found.start()] if found and not path.name.startswith(".") else None
+    """What surrounds `pattern` in a file's name, or None if the name does not end with it."""
+    found = re.search(
+        rf"(?:{pattern.replace('~', '(?P<suffix>[_-][^.]*)?')})(\.gz)?$", path.name, re.IGNORECASE
+    )
+    if not found or path.name.startswith("."):
+        return None
+    return path.name[: found.start()] + (found.groupdict().get("suffix") or "")
 
 
 def _sample(prefix: str) -> str:
@@ -98,7 +102,7 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
         raise InputError(f"{path} does not exist. Check the path.")
     given = {"coordinates": coordinates} if coordinates else {}
     if path.is_dir() and is_zarr(path):
-        return "zarr", {"counts": path} | given
+        return "anndata", {"counts": path} | given
     counts = _counts_in(path, bin_size) if path.is_dir() else path
     kind, prefix = _counts_prefix(counts) or ("table", _prefix(_TABLE, counts))
     if prefix is None:
@@ -109,7 +113,8 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
     nested = _prefix(_MATRIX_FOLDER, counts.parent) is not None
     home = counts.absolute().parent.parent if nested else counts.parent
     sample = _owner(counts, prefix)
-    rivals = {_owner(f, found[1]) for f in _listing(home, _MATRIX_FOLDER) if (found := _counts_prefix(f))}
+    neighbours = ((file, _counts_prefix(file)) for file in _listing(home, _MATRIX_FOLDER))
+    rivals = {_owner(file, found[1]) for file, found in neighbours if found and found[0] == kind}
     files = {"counts": counts}
     near = _listing(home, "spatial|morphology_focus")
     if home.absolute().parent.name == "binned_outputs":  # Visium HD keeps one set of images for all bins
@@ -175,8 +180,9 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
     ):
         for _, pattern in _COUNTS[: None if files is listing else 2]:
             found = found or [file for file in files if _prefix(pattern, file) is not None]
-    side = "|".join(pattern for roles in _SIDE_FILES.values() for ps in roles.values() for pattern in ps)
-    found = found or [f for f in listing if _prefix(_TABLE, f) is not None and _prefix(side, f) is None]
+    sides = [pattern for roles in _SIDE_FILES.values() for patterns in roles.values() for pattern in patterns]
+    tables = (file for file in listing if _prefix(_TABLE, file) is not None)
+    found = found or [file for file in tables if all(_prefix(side, file) is None for side in sides)]
     if len({_owner(file, (_counts_prefix(file) or ("", file.name))[1]) for file in found}) > 1:
         raise InputError(
             f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file."

@@ -1,17 +1,16 @@
 """Descriptions of slices on disk, from paths or a sample sheet, and reading them."""
 
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from os import PathLike as _PathLike
 from pathlib import Path
 from typing import Any
 
 import anndata
-import h5py
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -121,46 +120,36 @@ class Source:
         adata.uns[keys.UNS] = {"inputs": pd.DataFrame([row])}
         return adata
 
-    def _parts(self) -> list["Source"]:
-        """One source for each slice in the file. Only a column of `obs` is read."""
+    def _parts(self, slice_key: str | None = None) -> list["Source"]:
+        """One source for each slice in the file. Only `obs` is read."""
         kind, files = self._locate()
-        if kind not in ("h5ad", "zarr"):
+        if kind != "anndata":
             return [self]
-        with reading(files["counts"], "an h5ad file" if kind == "h5ad" else "a Zarr store"):
-            if kind == "zarr":
-                import zarr
-
-                column = _slice_column(
-                    zarr.open_group(_formats.zarr_table(self.path, self.bin_size), mode="r")
-                )
-            else:
-                with _formats.unzipped(files["counts"]) as path, h5py.File(path) as file:
-                    column = _slice_column(file)
-        if column is None:
+        with _formats.open_store(files["counts"], self.bin_size) as (store, _):
+            region = store.get("uns/spatialdata_attrs/region_key")
+            options = [*_SLICE_COLUMNS, *([] if region is None else [anndata.io.read_elem(region)])]
+            if slice_key is None and all(store.get(f"obs/{option}") is None for option in options):
+                return [self]
+            obs = anndata.io.read_elem(store["obs"])
+        if slice_key not in (None, keys.SLICE):
+            _access.lookup(obs, slice_key, f"The obs of {self.path}")
+        options = [slice_key] if slice_key else [keys.SLICE] if keys.SLICE in obs else options
+        key = next((option for option in options if option in obs and obs[option].nunique() > 1), None)
+        if key is None:
             return [self]
-        if column.isna().any():
-            raise InputError(f"{self.path} has spots without a value in obs[{column.name!r}]. Fill it in.")
-        values = _access.slice_rows(AnnData(obs=column.rename(index=str).to_frame()), str(column.name))
-        return [replace(self, name=value, part=(str(column.name), value)) for value in values]
+        if obs[key].isna().any():
+            raise InputError(f"{self.path} has spots without a value in obs[{key!r}]. Fill it in.")
+        if key not in (slice_key, keys.SLICE):
+            logger.warning(
+                "%s: each value of obs[%r] is a slice. Set `slice_key` if that is wrong.", self.path, key
+            )
+        values = obs[key].drop_duplicates()
+        values = values.sort_values() if isinstance(values.dtype, pd.CategoricalDtype) else values
+        return [replace(self, name=value, part=(key, value)) for value in values.astype(str)]
 
 
-def _slice_column(store: Any) -> pd.Series | None:
-    """The column of a stored `obs` that tells several slices apart."""
-    if "obs" not in store:
-        raise ValueError("it has no obs")
-    region = store.get("uns/spatialdata_attrs/region_key")
-    for name in [*_SLICE_COLUMNS, *([] if region is None else [anndata.io.read_elem(region)])]:
-        if store.get(f"obs/{name}") is not None:
-            column = pd.Series(anndata.io.read_elem(store[f"obs/{name}"]), name=name)
-            if column.nunique() > 1:
-                return column
-            if name == keys.SLICE:
-                break
-    return None
-
-
-def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()
+def _path(path: PathLike | None) -> Any:
+    return None if path is None else Path(path).expanduser().absolute()
 
 
 def sources(
@@ -172,42 +161,27 @@ def sources(
     z: Sequence[float] | None = None,
     um_per_unit: float | None = None,
     bin_size: int | None = None,
+    slice_key: str | None = None,
 ) -> list[Source]:
     """Describe the slices at `paths` without reading them. See `read_slices` for the options."""
-    files = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | _PathLike) else paths)]
+    files = [_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     check_size("The dataset", slices=len(files))
     if not files:
         raise InputError("There are no slices to read. Give at least one path.")
 
     def each(option: str, values: Any, size: int, of: str) -> list[Any]:
-        if values is not None and (isinstance(values, str | _PathLike) or len(values) != size):
+        if values is not None and (isinstance(values, str | os.PathLike) or len(values) != size):
             raise InputError(f"`{option}` must be a list of {size}. Give one value for each {of}.")
         return [None] * size if values is None else list(values)
 
-    sides = zip(
-        files,
-        each("coordinates", coordinates, len(files), "path"),
-        each("labels", labels, len(files), "path"),
-        strict=True,
-    )
-    found = [
-        part
-        for path, xy, label in sides
-        for part in Source(
-            default_name(path), path, _path(xy), _path(label), um_per_unit=um_per_unit, bin_size=bin_size
-        )._parts()
-    ]
-    given = zip(
-        found,
-        each("names", names, len(found), "slice"),
-        _distinct_names(found),
-        each("z", z, len(found), "slice"),
-        strict=True,
-    )
-    found = [
-        replace(source, name=own if name is None else str(name), z=depth)
-        for source, name, own, depth in given
-    ]
+    coordinates = each("coordinates", coordinates, len(files), "path")
+    labels, found = each("labels", labels, len(files), "path"), []
+    for path, xy, label in zip(files, coordinates, labels, strict=True):
+        source = Source(default_name(path), path, _path(xy), _path(label))
+        found += replace(source, um_per_unit=um_per_unit, bin_size=bin_size)._parts(slice_key)
+    names = _distinct_names(found) if names is None else each("names", names, len(found), "slice")
+    depths = each("z", z, len(found), "slice")
+    found = [replace(source, name=str(names[n]), z=depths[n]) for n, source in enumerate(found)]
     _check_names(found, "The slices")
     return found
 
@@ -277,6 +251,7 @@ def read_slices(
     z: Sequence[float] | None = None,
     um_per_unit: float | None = None,
     bin_size: int | None = None,
+    slice_key: str | None = None,
 ) -> AnnData:
     """Read slices, in section order, and `combine` them.
 
@@ -291,14 +266,18 @@ def read_slices(
         One file or None for each path.
     um_per_unit, bin_size
         As for `read_slice`, for all slices.
+    slice_key
+        The `obs` column that tells the slices of one file apart. By default it is `slice`, or else the first
+        of `library_id`, `slice_id`, `section`, `sample`, `sample_id` and `batch` that has several values.
+        With "slice", a file without that column is one slice.
 
     Returns
     -------
     All slices. `uns["stkit"]["inputs"]` has each one's file, hash and number of spots without a position.
     """
-    items: list[Any] = [paths] if isinstance(paths, str | _PathLike) else list(paths)
+    items: list[Any] = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     options: dict[str, Any] = {"names": names, "coordinates": coordinates, "labels": labels, "z": z}
-    options |= {"um_per_unit": um_per_unit, "bin_size": bin_size}
+    options |= {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
     if not items or not isinstance(items[0], Source):
         items = sources(items, **options)
     elif given := [name for name, value in options.items() if value is not None]:

@@ -18,6 +18,7 @@ from stkit.errors import InputError
 from stkit.io._text import PathLike, reading
 
 FORMAT_VERSION = 1
+_MAPPINGS = ("obsm", "varm", "obsp", "varp", "layers")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
@@ -59,15 +60,15 @@ def save(adata: AnnData, path: PathLike) -> None:
     if adata.isbacked:
         adata = adata.to_memory()
     record = {**adata.uns.get(keys.UNS, {}), "format_version": FORMAT_VERSION, "written_by": __version__}
-    parts = {part: dict(getattr(adata, part)) for part in ("obsm", "varm", "obsp", "varp", "layers")}
+    parts: dict[str, Any] = {key: dict(getattr(adata, key)) for key in _MAPPINGS}
     parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
     if adata.X is not None:
         parts["X"] = adata.X
     if adata.raw is not None:
         parts["raw"] = adata.raw
-    for part in ("obs", "var", "obsm", "layers"):
-        if slashed := [name for name in parts[part] if "/" in str(name)]:
-            raise InputError(f"Cannot write {path}: h5ad forbids '/' in {part}[{slashed[0]!r}]. Rename it.")
+    for key in _MAPPINGS:
+        if slashed := [name for name in parts[key] if "/" in str(name)]:
+            raise InputError(f"Cannot write {path}: h5ad forbids '/' in {key}[{slashed[0]!r}]. Rename it.")
     with (
         atomic(path) as temporary,
         anndata.settings.override(allow_write_nullable_strings=True),

@@ -3,14 +3,13 @@
 import csv
 import gzip
 import logging
+import os
 import re
 import warnings
-import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import TextIOWrapper
-from itertools import chain, groupby, islice
-from os import PathLike as _PathLike
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +20,7 @@ from scipy import sparse
 from stkit.errors import InputError
 from stkit.io._limits import check_size
 
-PathLike = str | _PathLike[str]
+PathLike = str | os.PathLike[str]
 logger = logging.getLogger("stkit")
 
 MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
@@ -31,7 +30,7 @@ NAME_COLUMN = re.compile(
 )
 _BLANK = ' \t\n,;"'
 _TYPESET = str.maketrans("−", "-", "\xa0\u202f")  # a minus sign, and spaces between thousands
-_BLOCK = 2_000_000  # values that are dense at a time
+_BLOCK = 1_000_000  # fields held as text at a time
 
 
 @contextmanager
@@ -51,7 +50,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path} is not UTF-8 text, so it is not {kind}. Save it as 'CSV UTF-8'.") from error
     except MemoryError as error:
         raise InputError(f"{path} does not fit in memory. Use larger bins or a larger machine.") from error
-    except (OSError, EOFError, ValueError, LookupError, TypeError, csv.Error, zlib.error) as error:
+    except Exception as error:  # each parser has its own, from EOFError to SyntaxError
         cause = " ".join(str(error).split())[:200]
         raise InputError(
             f"{path} cannot be read as {kind}: {cause}. It may be truncated or of another type; "
@@ -206,17 +205,13 @@ def read_matrix(
         headings = pd.Index(head, dtype=object)[~is_text]
         if headings.empty or (headings.has_duplicates and all(map(_is_number, headings))):
             raise InputError(f"{path} is not a count table. It needs one row of names, and numbers below it.")
-        runs = [(object if text else np.float32, (len(list(run)),)) for text, run in groupby(is_text)]
-        layout = np.dtype([(f"f{n}", *run) for n, run in enumerate(runs)])
         lines = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(_BLANK))
         blocks, texts, stored = [], [], 0
         while block := dict(islice(lines, max(1, _BLOCK // len(head)))):
-            values, text = _parse_block(block, layout, is_text, separator, path)
-            at = np.flatnonzero(values != 0)
-            starts = np.searchsorted(at, np.arange(len(values) + 1) * values.shape[1])
-            blocks.append(sparse.csr_matrix((values.ravel()[at], at % values.shape[1], starts), values.shape))
+            values, text = _parse_block(block, is_text, separator, path)
+            blocks.append(values)
             texts.append(text)
-            stored += len(at)
+            stored += values.nnz
             check_size(str(path), spots=sum(map(len, texts)), nonzeros=stored)
         table = pd.DataFrame(np.vstack(texts), columns=np.array(names)[is_text].tolist())
         table = table.loc[:, ~table.columns.duplicated()].map(lambda cell: cell.strip(' "'))
@@ -224,25 +219,32 @@ def read_matrix(
 
 
 def _parse_block(
-    block: dict[int, str], layout: np.dtype, is_text: np.ndarray, separator: str, path: Path
-) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers and the text of some numbered lines."""
-    try:
-        rows = np.loadtxt(block.values(), layout, comments=None, delimiter=separator, quotechar='"', ndmin=1)
-        parts = [rows[name] for name in layout.names or ()]
-        values = np.hstack([part for part in parts if part.dtype != object])
-        if np.isfinite(values).all() and not (separator == ";" and (values % 1).any()):
-            return values, np.hstack(
-                [np.empty((len(rows), 0), object), *(p for p in parts if p.dtype == object)]
-            )
-    except ValueError:
-        pass  # the slow way reads decimal commas, and otherwise names the place
-    split = [[cell.strip() for cell in row] for row in _split(block.values(), separator)]
-    for line, row in zip(block, split, strict=False):
-        if len(row) != len(is_text):
-            raise _ragged(path, line, len(row), len(is_text))
-    cells = np.array(split, dtype=object)
-    text = pd.Series(cells[:, ~is_text].ravel(), index=np.repeat(list(block), np.sum(~is_text)))
-    return numbers(text, path, separator, gaps=False).astype(np.float32).reshape(len(cells), -1), cells[
-        :, is_text
-    ]
+    block: dict[int, str], is_text: np.ndarray, separator: str, path: Path
+) -> tuple[sparse.csr_matrix, np.ndarray]:
+    """The numbers and the text of some numbered lines. Most fields are "0", and those are never converted."""
+    import pyarrow
+    from pyarrow import compute
+
+    lines, width = np.array(list(block)), len(is_text)
+    rows = compute.split_pattern(pyarrow.array([line.rstrip("\n") for line in block.values()]), separator)
+    if (rows.value_lengths().to_numpy() != width).any():  # perhaps quotes hold a separator
+        rows = pyarrow.array(_split(block.values(), separator))
+        for line, found in zip(lines, rows.value_lengths().to_numpy(), strict=False):
+            if found != width:
+                raise _ragged(path, line, found, width)
+    fields = rows.flatten()
+    filled = compute.not_equal(fields, "0").to_numpy(zero_copy_only=False).reshape(-1, width)
+    at = np.flatnonzero(filled & ~is_text)
+    digits, values = compute.ascii_trim(fields.take(at), ' "'), np.array([np.nan])
+    with suppress(ValueError):
+        values = digits.cast(pyarrow.float32()).to_numpy(zero_copy_only=False, writable=True)
+    if not np.isfinite(values).all() or (separator == ";" and (values % 1).any()):
+        # The slow way reads decimal commas, and otherwise names the place.
+        values = numbers(digits.to_pandas().set_axis(lines[at // width]), path, separator, gaps=False)
+    starts, columns = np.searchsorted(at, np.arange(len(rows) + 1) * width), np.cumsum(~is_text) - 1
+    matrix = sparse.csr_matrix(
+        (values, columns[at % width], starts), (len(rows), columns[-1] + 1), np.float32
+    )
+    matrix.eliminate_zeros()
+    text = fields.take(np.flatnonzero(np.tile(is_text, len(rows))))
+    return matrix.copy(), text.to_numpy(zero_copy_only=False).reshape(len(rows), is_text.sum())

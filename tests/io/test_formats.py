@@ -107,6 +107,15 @@ def test_merscope(tmp_path, write, ids, heading):
     assert (list(adata.obs_names), adata.obs["um_per_unit"].iloc[0]) == (ids, 1)
 
 
+def test_samples_told_apart_by_a_suffix(tmp_path, write):
+    for n in (1, 2):
+        write(f"cell_by_gene_S{n}.csv", "cell,A\n0,1\n")
+        write(f"cell_metadata_S{n}.csv", f",center_x,center_y\n0,{n},9\n")
+    adata = io.read_slices(sorted(tmp_path.glob("cell_by_gene*")))
+    assert list(adata.obs["slice"]) == ["S1", "S2"]
+    assert_slice(adata, [[1], [1]], [[1, 9], [2, 9]])
+
+
 def test_cosmx_fields_of_view(tmp_path, write):
     counts = "fov,cell_ID,cell,A,Negative1,SystemControl2,B\n1,0,c0,9,9,9,9\n1,1,c1,1,9,9,0\n2,1,c2,0,9,9,2\n"
     write("S_exprMat_file.csv.gz", counts)
@@ -158,6 +167,9 @@ def test_several_slices_in_one_store(tmp_path, make_slice, suffix, column):
     assert_slice(io.sources(path)[2].read(), whole.X[1::3].toarray(), whole.obsm["spatial"][1::3])
     with pytest.raises(InputError, match="holds 3 slices"):
         io.read_slice(path)
+    assert len(io.sources(path, slice_key="slice")) == (3 if column == "slice" else 1)
+    with pytest.raises(InputError, match="has no 'section'"):
+        io.sources(path, slice_key="section")
 
 
 @pytest.mark.parametrize("place", ["obs", "X_spatial", "spatial_fov", "global"])

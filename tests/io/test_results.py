@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from stkit import InputError, io
+from stkit import InputError, datasets, io, tl
 from stkit.transport.transform import Transform, Warp, rotation
 
 NAMES = ["a/b", "=1+1", "."]
@@ -137,6 +137,26 @@ def test_a_bright_pixel_stays_under_its_spot(adata, warped):
         light = grey[rows, columns]
         assert_allclose([np.average(axis, weights=light) for axis in (columns, rows)], [x, y], atol=0.2)
         assert light.sum() == pytest.approx(100 + 50 * n, rel=0.25)
+
+
+def test_images_follow_a_real_alignment(tmp_path):
+    adata = datasets.layered_tissue(n_slices=2, n_spots=300, n_genes=60, bend=0.05)
+    name = adata.obs["slice"].cat.categories[1]
+    rows = np.flatnonzero(adata.obs["slice"] == name)
+    adata.obsm["spatial"][rows] -= adata.obsm["spatial"][rows].min(axis=0)
+    scale, image = 200 / adata.obsm["spatial"][rows].max(), np.zeros((201, 201), np.uint8)
+    image[tuple((adata.obsm["spatial"][rows[99]] * scale).round().astype(int)[::-1])] = 255
+    adata.uns["spatial"] = {
+        name: {"images": {"hires": image}, "scalefactors": {"tissue_hires_scalef": scale}}
+    }
+    tl.align(adata)
+    io.save(adata, tmp_path / "a.h5ad")
+    adata = io.load(tmp_path / "a.h5ad")
+    moved = io.warp_image(adata, name, tl.transforms(adata)[name])
+    brightest = np.unravel_index(moved.pixels.argmax(), moved.pixels.shape)[::-1]
+    assert_allclose(
+        brightest, (adata.obsm["spatial_aligned"][rows[99]] - moved.origin) * moved.scale, atol=1.5
+    )
 
 
 @pytest.mark.parametrize("warped", [False, True])

@@ -175,3 +175,17 @@ def test_limits(write, monkeypatch):
         io.check_memory(5_000_000, 20_000, 900_000_000)
     with pytest.raises(InputError, match="3,000 slices"):
         io.check_memory(1, 1, 1, slices=3000)
+
+
+def test_awkward_columns_survive_combining_and_saving(tmp_path, make_slice):
+    a, b = make_slice(2), make_slice(2)
+    a.obs["n"], a.obs["flag"], b.obs["flag"] = pd.array([1, None], "Int64"), True, False
+    a.obs["only"], a.obs["none"], a.obs["CD4/CD8"] = [True, False], None, 0.5
+    for part in (a, b):
+        part.obs["text"] = pd.array(["x", None], "string")
+        part.obsm["table"] = pd.DataFrame({"kind": ["p", "q"], "n": [1, 2]}, part.obs_names)
+    io.save(io.combine({"A": a, "B": b}), tmp_path / "a.h5ad")
+    back = io.load(tmp_path / "a.h5ad")
+    assert list(back.obs["flag"]) == [True, True, False, False]
+    assert list(back.obs[["n", "only", "none", "CD4/CD8", "text"]].count()) == [1, 2, 0, 2, 2]
+    assert list(back.obsm["table"]["kind"]) == ["p", "q", "p", "q"]

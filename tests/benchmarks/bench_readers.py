@@ -1,0 +1,208 @@
+"""Readers against the libraries' own, on simulated files of realistic size.
+
+Usage: python tests/benchmarks/bench_readers.py [peers] [tables] [limits]
+"""
+
+import gzip
+import json
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+from PIL import Image
+from scipy import sparse
+from scipy.io import mmwrite
+
+from stkit import io
+
+RNG = np.random.default_rng(0)
+# Reads a path in a fresh process, under an optional cap on its address space
+CHILD = """
+import resource, sys, time, stkit.io
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1e3
+if len(sys.argv) > 2:
+    resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[2]), resource.RLIM_INFINITY))
+before, start = peak(), time.perf_counter()
+try:
+    outcome = f"{stkit.io.read_slice(sys.argv[1]).X.nnz:,}"
+except stkit.InputError as error:
+    outcome = str(error).removeprefix(sys.argv[1]).split(". ")[0]
+print(f"{time.perf_counter() - start:.2f} | {peak() - before:.0f} | {outcome}")
+"""
+
+
+def counts(spots, genes, density):
+    values = sparse.random(spots, genes, density, "csr", rng=RNG)
+    values.data = RNG.geometric(0.6, values.nnz)
+    return values
+
+
+def write_table(path, names, genes, density, heading="cell"):
+    """A count table whose rows repeat after 500, which makes it quick to write and no quicker to read."""
+    rows = [",".join(map(str, row)) for row in counts(500, genes, density).toarray().tolist()]
+    with path.open("w") as stream:
+        print(heading, *(f"g{n}" for n in range(genes)), sep=",", file=stream)
+        stream.writelines(f"{name},{rows[n % 500]}\n" for n, name in enumerate(names))
+    return path
+
+
+def write_10x(folder, name, values):
+    """Write an h5 matrix, and return its barcodes and genes."""
+    folder.mkdir(parents=True)
+    barcodes, genes = (
+        [f"{kind}{n}-1" for n in range(size)] for kind, size in zip("bg", values.shape, strict=True)
+    )
+    text = {"barcodes": barcodes, "features/id": genes, "features/name": genes}
+    text |= {"features/feature_type": ["Gene Expression"] * len(genes), "features/genome": ["x"] * len(genes)}
+    parts = {"data": values.data.astype("i4"), "indices": values.indices, "indptr": values.indptr}
+    parts |= {key: np.array(value, "S") for key, value in text.items()} | {"shape": values.shape[::-1]}
+    with h5py.File(folder / name, "w") as file:
+        file.attrs["library_ids"] = np.array([b"library"])
+        for key, part in parts.items():
+            file.create_dataset(f"matrix/{key}", data=part, compression="gzip", compression_opts=1)
+    return barcodes, genes
+
+
+def positions(folder, barcodes):
+    (folder / "spatial").mkdir()
+    (folder / "spatial/scalefactors_json.json").write_text(json.dumps({"tissue_hires_scalef": 0.1}))
+    for size, side in (("hires", 2000), ("lowres", 600)):
+        image = Image.fromarray(RNG.integers(100, 120, (side, side, 3), np.uint8))
+        image.save(folder / f"spatial/tissue_{size}_image.png", compress_level=1)
+    names = ["array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
+    table = pd.DataFrame({"barcode": barcodes, "in_tissue": 1})
+    return table.assign(**{name: RNG.integers(0, 9999, len(barcodes)) for name in names})
+
+
+def cases(root):
+    """Each format's name, its path, and the library calls that read the same."""
+    import scanpy
+    import squidpy
+
+    h5, values = "filtered_feature_bc_matrix.h5", counts(4000, 20_000, 0.1)
+    barcodes, genes = write_10x(path := root / "visium", h5, values)
+    positions(path, barcodes).to_csv(path / "spatial/tissue_positions.csv", index=False)
+    yield "Visium, 4,000 × 20,000", path, "squidpy.read.visium", lambda: squidpy.read.visium(path)
+
+    (path := root / "mtx").mkdir()
+    with gzip.open(path / "matrix.mtx.gz", "wb", compresslevel=1) as stream:
+        mmwrite(stream, values.T)
+    pd.Series(barcodes).to_csv(path / "barcodes.tsv.gz", header=False, index=False)
+    features = pd.DataFrame({"name": genes, "kind": "Gene Expression"}, genes)
+    features.to_csv(path / "features.tsv.gz", sep="\t", header=False)
+    (root / "visium/spatial/tissue_positions.csv").rename(path / "tissue_positions.csv")
+    yield "Visium mtx, the same", path, "scanpy.read_10x_mtx (counts only)", lambda: scanpy.read_10x_mtx(path)
+
+    adata = anndata.AnnData(values.astype("f4"), obsm={"spatial": RNG.random((4000, 2))})
+    adata.obs_names, adata.var_names = barcodes, genes
+    adata.write_h5ad(path := root / "a.h5ad")
+    yield "h5ad, the same", path, "anndata.read_h5ad", lambda: anndata.read_h5ad(path)
+    adata.write_zarr(path := root / "a.zarr")
+    yield "Zarr, the same", path, "anndata.read_zarr", lambda: anndata.read_zarr(path)
+
+    barcodes, _ = write_10x(path := root / "square_008um", h5, counts(300_000, 18_000, 0.005))
+    positions(path, barcodes).to_parquet(table := path / "spatial/tissue_positions.parquet")
+
+    def joined(name):
+        found = scanpy.read_10x_h5(path / name)
+        cells = pd.read_parquet(table)
+        found.obs = found.obs.join(cells.set_index(cells.columns[0]))
+
+    yield "Visium HD, 300,000 × 18,000", path, "scanpy.read_10x_h5 and a join", lambda: joined(h5)
+    barcodes, _ = write_10x(path := root / "xenium", "cell_feature_matrix.h5", counts(200_000, 400, 0.15))
+    cells = pd.DataFrame(
+        {"cell_id": barcodes, "x_centroid": RNG.random(200_000), "y_centroid": RNG.random(200_000)}
+    )
+    cells.to_parquet(table := path / "cells.parquet")
+    yield (
+        "Xenium, 200,000 × 400",
+        path,
+        "scanpy.read_10x_h5 and a join",
+        lambda: joined("cell_feature_matrix.h5"),
+    )
+
+    (path := root / "merscope").mkdir()
+    ids = pd.Index(np.arange(50_000) + 10**17, name="EntityID")
+    files = {"counts_file": "cell_by_gene.csv", "meta_file": "cell_metadata.csv"}
+    write_table(path / files["counts_file"], ids, 500, 0.15)
+    columns = ["fov", "volume", "center_x", "center_y", "min_x", "max_x", "min_y", "max_y"]
+    pd.DataFrame(RNG.random((50_000, 8)), ids, columns).to_csv(path / files["meta_file"])
+    yield "MERSCOPE, 50,000 × 500", path, "squidpy.read.vizgen", lambda: squidpy.read.vizgen(path, **files)
+
+    (path := root / "cosmx").mkdir()
+    files = {"counts_file": "exprMat_file.csv", "meta_file": "metadata_file.csv"}
+    cells = pd.DataFrame({"fov": np.arange(30_000) // 1000 + 1, "cell_ID": np.arange(30_000) % 1000 + 1})
+    write_table(
+        path / files["counts_file"], [f"{f},{c}" for f, c in cells.to_numpy()], 1000, 0.15, "fov,cell_ID"
+    )
+    columns = [f"Center{axis}_{frame}_px" for axis in "XY" for frame in ("local", "global")]
+    cells.assign(**{name: RNG.random(30_000) for name in columns}).to_csv(
+        path / files["meta_file"], index=False
+    )
+    yield (
+        "CosMx, 30,000 × 1,000",
+        path,
+        "squidpy.read.nanostring",
+        lambda: squidpy.read.nanostring(path, **files),
+    )
+
+    path = write_table(root / "st.csv", [f"{n}x1" for n in range(600)], 15_000, 0.1)
+    yield "ST table, 600 × 15,000", path, "anndata.io.read_csv", lambda: anndata.io.read_csv(path)
+
+
+def best(call, *arguments):
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        call(*arguments)
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def peers(root):
+    print(
+        "| Format | Library reader | Its seconds | read_slice | Ratio | Hashing |\n|---|---|---|---|---|---|"
+    )
+    for name, path, peer, call in cases(root):
+        theirs, ours, digest = best(call), best(io.read_slice, path), best(io.sources(path)[0].digest)
+        print(f"| {name} | {peer} | {theirs:.3f} | {ours:.3f} | {ours / theirs:.2f} | {digest:.3f} |")
+
+
+def child(*arguments):
+    return subprocess.check_output([sys.executable, "-c", CHILD, *map(str, arguments)], text=True).strip()
+
+
+def tables(root):
+    print("| Table | Dense MB | Seconds | Added MB | Non-zeros |\n|---|---|---|---|---|")
+    for spots in (4_000, 20_000, 40_000):
+        path = write_table(root / "table.csv", [f"{n}x1" for n in range(spots)], 20_000, 0.05)
+        print(f"| {spots:,} × 20,000 | {spots * 20_000 * 4 / 1e6:,.0f} | {child(path)} |")
+
+
+def limits(root):
+    print("| Input, under a 3 GB cap | Seconds | Added MB | Refusal |\n|---|---|---|---|")
+    for name, spots, stored in (
+        ("30 million spots", 30_000_000, 1),
+        ("a billion non-zeros", 1_000_000, 10**9),
+    ):
+        with h5py.File(path := root / "huge.h5ad", "w") as file:
+            file.create_group("obs")
+            file.create_dataset("X/data", (stored,), "f4", chunks=True)
+            file["X"].attrs["shape"] = spots, 20_000
+        print(f"| h5ad with {name} | {child(path, 3 * 10**9)} |")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for part in (peers, tables, limits):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            with TemporaryDirectory() as folder:
+                part(Path(folder))
+            print()
