@@ -1,0 +1,76 @@
+"""Spatial coherence of labels (Zeira et al. 2022), on grids and on irregular cells."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import entr
+
+from stkit.errors import InputError
+from stkit.transport import points
+from stkit.transport.threads import blocks, spread
+
+_CANDIDATES = 8
+_WIDEST = np.cos(np.radians(76))  # between a hexagonal grid's 60 degrees and a square grid's 90
+
+
+def adjacent_pairs(xy: np.ndarray) -> np.ndarray:
+    """Edges × 2 row numbers: four neighbours on a square grid, six on a hexagonal one, about four for cells.
+
+    Two of each other's nearest spots are adjacent unless a third lies between them, seeing them at a wide angle.
+    """
+    distances, near = (found[:, 1:] for found in points.nearest(xy, xy, _CANDIDATES + 1))
+    places = xy[:, 0] + 1j * xy[:, 1]
+
+    def unblocked(part: slice) -> np.ndarray:
+        around = places[near[part]] - places[part, None]
+        turns = (around[:, :, None] - around[:, None]) * -around[:, None].conj()
+        return ~(turns.real < _WIDEST * np.abs(turns)).any(axis=2)
+
+    kept = np.concatenate(spread(unblocked, blocks(len(xy), 2048)))
+    if np.ptp(xy, axis=0).any() and points.pitch(xy) < 1.2 * (spacing := points.spacing(xy)):
+        kept &= distances < 1.3 * spacing  # on a grid, no edge crosses a hole
+    first, second = np.nonzero(kept)[0], near[kept]
+    edges, times = np.unique(
+        np.minimum(first, second) * len(xy) + np.maximum(first, second), return_counts=True
+    )
+    return np.column_stack(np.divmod(edges[times == 2], len(xy)))
+
+
+def spatial_coherence(xy: Any, labels: Any, *, n_permutations: int | None = None, rng: int = 0) -> float:
+    """The absolute z-score of the entropy of adjacent spots' label pairs, against shuffled labels.
+
+    Unlabelled spots are left out. The score grows with the number of spots, and is NaN where shuffling changes
+    nothing. By default there are 1,000 permutations, falling to 100 on large slices.
+    """
+    codes, xy = pd.Categorical(labels).remove_unused_categories().codes, np.asarray(xy, dtype=float)
+    if (
+        xy.shape != (len(codes), 2)
+        or not np.isfinite(xy).all()
+        or (n_permutations is not None and n_permutations < 2)
+    ):
+        raise InputError("Coherence needs a finite x and y for each label, and at least two permutations.")
+    n_labels = int(codes.max(initial=-1)) + 1
+    if n_labels > 1000:
+        raise InputError(f"There are {n_labels} different labels. Give clusters, not measurements or names.")
+    if n_labels < 2:
+        return np.nan
+    order = points.spatial_order(xy)
+    edges = order[adjacent_pairs(xy[order])]
+    edges = edges[(codes[edges] >= 0).all(axis=1)]
+    if not len(edges):
+        return np.nan
+    labelled = order[codes[order] >= 0]
+    position = np.empty(len(codes), np.intp)
+    position[labelled] = np.arange(len(labelled))
+    first, second = np.ascontiguousarray(position[edges].T)
+    own, upper = codes[labelled].astype(np.int32), np.triu_indices(n_labels, 1)
+
+    def entropy(own: np.ndarray) -> float:
+        pairs = np.bincount(own[first] * n_labels + own[second], minlength=n_labels**2).reshape(n_labels, -1)
+        return entr(np.concatenate([pairs.diagonal(), (pairs + pairs.T)[upper]]) / len(edges)).sum()
+
+    random = np.random.default_rng(rng)
+    count = n_permutations or int(np.clip(3e6 / len(edges), 100, 1000))
+    shuffled = np.array([entropy(random.permutation(own)) for _ in range(count)])
+    return float(abs(entropy(own) - shuffled.mean()) / shuffled.std()) if shuffled.std() > 1e-12 else np.nan

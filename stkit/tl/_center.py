@@ -1,0 +1,247 @@
+"""Merge a specimen's slices into one centre slice."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import _access, keys
+from stkit.errors import InputError
+from stkit.tl._align import align, stored, transforms
+from stkit.tl._align_pair import Inputs, check_settings
+from stkit.transport.center import Center, Settings, fit
+from stkit.transport.pair import Slice
+from stkit.transport.transform import Transform
+
+logger = logging.getLogger(__name__)
+
+CENTER = "center"  # in obsp of the slices, and in uns["stkit"] of the centre
+
+
+def center(
+    adata: AnnData,
+    *,
+    specimen: str | None = None,
+    template: str | None = None,
+    rank: int = 15,
+    cost: Literal["kl", "euclidean"] = "kl",
+    alpha: float = 0.1,
+    overlap: float | Literal["auto"] = "auto",
+    slice_weights: Mapping[str, float] | Sequence[float] | None = None,
+    weights: str | None = None,
+    max_rounds: int = 10,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    spatial_key: str = keys.SPATIAL,
+    rng: int = 0,
+) -> AnnData:
+    """Merge one specimen's slices on the spots of a template (Zeira et al. 2022), aligning them if need be.
+
+    Slices that do not match the template are left out. The plans from the template's spots to every merged
+    slice are written to `adata.obsp["center"]`.
+
+    Parameters
+    ----------
+    specimen
+        Needed only if several specimens have more than one slice, and no template is named.
+    template
+        The slice that gives the positions. By default, the one with the most spots in the largest stack.
+    rank
+        Number of factors; never more than there are genes or spots.
+    cost
+        "kl" on counts, or "euclidean" on log-normalised values.
+    alpha, weights
+        As in `align_pair`.
+    overlap
+        The share of the template that each slice must match, or "auto" to estimate it.
+    slice_weights
+        One weight for each slice, by name or in order. A template of weight 0 gives only its positions.
+
+    Returns
+    -------
+    A new AnnData with the template's `obs` and positions: the full-rank average in `X`, W in `obsm["X_nmf"]`,
+    H transposed in `varm["nmf"]`, and how many slices reached each spot in `obs["n_slices"]`.
+    """
+    _access.lookup(dict.fromkeys(["kl", "euclidean"]), cost, "The list of costs")
+    checked = check_settings(alpha, cost, None, overlap, True, "auto", True, rng)
+    for option, value in (("rank", rank), ("max_rounds", max_rounds)):
+        if not (isinstance(value, Integral) and value >= 1):
+            raise InputError(f"{option} is {value!r}. It must be a whole number, 1 or more.")
+    rows = _access.slice_rows(adata, slice_key)
+    template = None if template is None else str(template)
+    specimen, names = _pick_specimen(adata, specimen, template, slice_key)
+    given = _check_shares(slice_weights, rows, names)
+    inputs = Inputs(cost, None, layer, spatial_key, slice_key)
+    if not _is_aligned(adata, rows, inputs):
+        align(
+            adata,
+            alpha=alpha,
+            cost=cost,
+            overlap=overlap,
+            weights=weights,
+            layer=layer,
+            slice_key=slice_key,
+            spatial_key=spatial_key,
+            rng=rng,
+        )
+    merged = _matching(adata, names, template, rows)
+    shares = given[merged].to_numpy()
+    if not shares.any():
+        raise InputError(f"The slices that match, {merged}, all have weight 0. Give one of them a weight.")
+    shares = shares / shares.sum()
+    rank = min(int(rank), adata.n_vars, len(rows[merged[0]]))
+    settings = Settings(rank, cost, checked.alpha, checked.overlap, int(max_rounds), rng)
+    slices, moves = read_merged(adata, merged, inputs, weights)
+    result = fit(slices, moves, shares, settings)
+
+    _write_plans(
+        adata, result, [rows[name] for name in merged], np.concatenate([rows[name] for name in names])
+    )
+    obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore").copy()
+    obs["n_slices"] = sum(
+        plan.getnnz(axis=1) > 0 for plan, share in zip(result.plans, shares, strict=True) if share
+    )
+    obsm = {
+        keys.SPATIAL: slices[0].xy.copy(),
+        spatial_key: slices[0].xy.copy(),
+        keys.NMF: result.factors.weights,
+    }
+    centre = AnnData(
+        result.average, obs=obs, var=adata.var.copy(), obsm=obsm, varm={"nmf": result.factors.loadings}
+    )
+    table = pd.DataFrame(
+        {"slice": merged, "weight": shares, "overlap": [plan.sum() for plan in result.plans]}
+    )
+    table = table.set_index("slice").reindex(names, fill_value=0.0).reset_index()
+    _access.record(centre)[CENTER] = {
+        "specimen": specimen,
+        "template": merged[0],
+        "slices": table.assign(merged=table["slice"].isin(merged)),
+        "transforms": {
+            str(names.index(name)): move.to_arrays() for name, move in zip(merged, moves, strict=True)
+        },
+        "objective": np.array(result.objectives),
+        "converged": result.converged,
+        "parameters": asdict(inputs) | asdict(settings) | {"weights": weights},
+    }
+    return centre
+
+
+def center_transforms(centre: AnnData) -> dict[str, Transform]:
+    """Each merged slice's transform from its own coordinates to the centre's."""
+    record = stored_center(centre)
+    names = record["slices"]["slice"]
+    return {
+        names.iloc[k]: Transform.from_arrays(record["transforms"][str(k)])
+        for k in np.flatnonzero(record["slices"]["merged"])
+    }
+
+
+def stored_center(centre: AnnData) -> dict[str, Any]:
+    """What `center` recorded."""
+    if CENTER not in centre.uns.get(keys.UNS, {}):
+        raise InputError(
+            "This is not a centre. Pass the slices first, and then what stkit.tl.center returned."
+        )
+    return centre.uns[keys.UNS][CENTER]
+
+
+def read_merged(
+    adata: AnnData, names: list[str], inputs: Inputs, weights: str | None
+) -> tuple[list[Slice], list[Transform]]:
+    """The named slices' arrays, and their transforms into the first one's frame."""
+    rows, placed = _access.slice_rows(adata, inputs.slice_key), transforms(adata)
+    slices = [
+        inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights) for name in names
+    ]
+    if len({side.is_counts for side in slices}) > 1 or any(side.values.min() < 0 for side in slices):
+        raise InputError(
+            "A centre needs counts in every slice, or log values in every slice, but not scaled ones. Give counts."
+        )
+    moves = [Transform.similarity()] + [placed[names[0]].inverse() @ placed[name] for name in names[1:]]
+    return [replace(side, values=sparse.csr_matrix(side.values)) for side in slices], moves
+
+
+def _pick_specimen(
+    adata: AnnData, specimen: str | None, template: str | None, slice_key: str
+) -> tuple[str, list[str]]:
+    members = _access.specimens(adata, slice_key)
+    if specimen is not None:
+        members = {str(specimen): _access.lookup(members, str(specimen), "The list of specimens")}
+    if template is not None:
+        homes = {name: home for home, names in members.items() for name in names}
+        home = _access.lookup(homes, template, "The list of slices to merge")
+        return home, members[home]
+    options = [home for home, names in members.items() if len(names) > 1] or list(members)
+    if len(options) > 1:
+        raise InputError(
+            f"A centre merges the slices of one specimen. Pick one with `specimen`: {', '.join(options[:12])}."
+        )
+    return options[0], members[options[0]]
+
+
+def _check_shares(given: Any, rows: dict[str, np.ndarray], names: list[str]) -> pd.Series:
+    if isinstance(given, Mapping | pd.Series):
+        given = {str(name): share for name, share in given.items()}
+        for name in given:
+            _access.lookup(rows, name, "The list of slices")
+        given = [given.get(name, 1) for name in names]
+    shares = np.ones(len(names)) if given is None else np.asarray(given)
+    if (
+        shares.shape != (len(names),)
+        or shares.dtype.kind not in "iuf"
+        or not (np.isfinite(shares) & (shares >= 0)).all()
+    ):
+        raise InputError(f"slice_weights must be {len(names)} numbers, 0 or more, for the slices {names}.")
+    return pd.Series(shares, names, float)
+
+
+def _is_aligned(adata: AnnData, rows: dict[str, np.ndarray], inputs: Inputs) -> bool:
+    """Whether a stored alignment covers these slices at their present positions."""
+    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}) or keys.ALIGNED not in adata.obsm:
+        return False
+    placed, xy = transforms(adata), _access.positions(adata, inputs.spatial_key, inputs.slice_key)
+    aligned = np.asarray(adata.obsm[keys.ALIGNED])
+    some = {name: own[:: 1 + len(own) // 50] for name, own in rows.items()}
+    return all(
+        name in placed and np.allclose(placed[name].apply(xy[own]), aligned[own])
+        for name, own in some.items()
+    )
+
+
+def _matching(
+    adata: AnnData, names: list[str], template: str | None, rows: dict[str, np.ndarray]
+) -> list[str]:
+    """The template, and then the other slices of its stack."""
+    stack = stored(adata)["slices"].set_index("slice")["stack"].astype(str)[names]
+    if template is None:
+        template = max(names, key=lambda name: ((stack == stack[name]).sum(), len(rows[name])))
+    others = [name for name in names if name != template and stack[name] == stack[template]]
+    if not others and len(names) > 1:
+        raise InputError(
+            f"No other slice matches {template!r}, so there is nothing to merge. Choose another template, "
+            "or run stkit.tl.align with landmarks if the slices do come from one block."
+        )
+    if left_out := [name for name in names if stack[name] != stack[template]]:
+        logger.warning("Left out of the centre, as no match for its template %r: %s.", template, left_out)
+    return [template, *others]
+
+
+def _write_plans(adata: AnnData, result: Center, rows: list[np.ndarray], specimen_rows: np.ndarray) -> None:
+    """Replace this specimen's plans, and keep those of others."""
+    entries = sparse.hstack(result.plans, format="coo")
+    shape = adata.n_obs, adata.n_obs
+    plans = sparse.csr_matrix(
+        (entries.data, (rows[0][entries.row], np.concatenate(rows)[entries.col])), shape
+    )
+    if CENTER in adata.obsp:
+        kept = np.ones(adata.n_obs)
+        kept[specimen_rows] = 0
+        plans += sparse.diags(kept) @ adata.obsp[CENTER]
+    adata.obsp[CENTER] = plans

@@ -1,0 +1,105 @@
+"""Cluster a centre, and carry its clusters back to the slices."""
+
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import _access, keys
+from stkit.errors import InputError
+from stkit.tl._center import CENTER, stored_center
+from stkit.transport import points
+from stkit.transport.rows import dense, log_normalize
+
+_SAMPLE = 10_000
+_MOST_CLUSTERS = 12
+_LEAST_GAIN = 0.1  # in log inertia, for one more cluster
+
+
+def center_clusters(
+    adata: AnnData,
+    centre: AnnData,
+    *,
+    n_clusters: int | None = None,
+    normalize: Literal["shares", "log"] = "shares",
+    key_added: str = keys.CENTER_CLUSTER,
+    rng: int = 0,
+) -> None:
+    """Run k-means on the centre's factors, and write `obs[key_added]` of the centre and of its slices.
+
+    A slice's spot takes the cluster that sends it the most mass. One beyond the overlap takes the cluster whose
+    matched spots its neighbourhood resembles most. Slices left out of the centre get missing values.
+
+    Parameters
+    ----------
+    n_clusters
+        By default, clusters are added while each takes about a tenth off the spread within them.
+    normalize
+        "shares" scales each spot's factor weights to sum 1; "log" also takes logs, as PASTE does for tumours.
+
+    Notes
+    -----
+    Clusters are named "1", "2", ... from the largest, or "specimen: 1", ... if `adata` has several specimens.
+    """
+    record = stored_center(centre)
+    parameters = record["parameters"]
+    _access.lookup(dict.fromkeys(["shares", "log"]), normalize, "The list of normalisations")
+    if n_clusters is not None and not (isinstance(n_clusters, Integral) and 1 <= n_clusters <= centre.n_obs):
+        raise InputError(
+            f"n_clusters is {n_clusters!r}. Give a whole number from 1 to {centre.n_obs}, or None."
+        )
+    rows = _access.slice_rows(adata, parameters["slice_key"])
+    template = rows.get(record["template"], np.empty(0, int))
+    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
+    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
+        raise InputError(
+            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
+        )
+
+    factors = _access.finite_rows(centre, keys.NMF)
+    shares = factors / factors.sum(axis=1, keepdims=True)
+    labels = _kmeans(shares if normalize == "shares" else np.log1p(100 * shares), n_clusters, rng)
+    votes = (plans.T @ points.averager(labels).sign().T).tocsr()
+    specimens = _access.specimens(adata, parameters["slice_key"])
+    prefix = f"{record['specimen']}: " if len(specimens) > 1 else ""
+    names = [f"{prefix}{number + 1}" for number in range(labels.max() + 1)]
+    centre.obs[key_added] = pd.Categorical.from_codes(labels, names)
+
+    column = pd.Categorical(adata.obs.get(key_added, [None] * adata.n_obs)).copy()
+    column[np.concatenate([rows[name] for name in record["slices"]["slice"] if name in rows])] = np.nan
+    others = column.remove_unused_categories().categories
+    column = column.set_categories([*(name for name in others if name not in names), *names])
+    xy = _access.positions(adata, parameters["spatial_key"], parameters["slice_key"])
+    values = _access.matrix(adata, parameters["layer"], parameters["slice_key"])
+    for name in record["slices"].query("merged")["slice"]:
+        if name in rows and votes[rows[name]].nnz:
+            own = rows[name]
+            column[own] = np.array(names, object)[_carry(votes[own].toarray(), values[own], xy[own])]
+    adata.obs[key_added] = column
+
+
+def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
+    from sklearn.cluster import KMeans
+
+    sample = z[np.random.default_rng(rng).permutation(len(z))[: max(_SAMPLE, n_clusters or 0)]]
+    most = len(np.unique(sample.round(5), axis=0))
+    if n_clusters is None:
+        counts = np.arange(1, min(_MOST_CLUSTERS, 1 + most // 10) + 1)
+        spreads = [KMeans(k, n_init=2, random_state=rng).fit(sample[:2000]).inertia_ for k in counts]
+        n_clusters = counts[np.argmin(np.log(np.add(spreads, 1e-9)) + _LEAST_GAIN * counts)]
+    labels = KMeans(min(n_clusters, most), n_init=30, random_state=rng).fit(sample).predict(z)
+    return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
+
+
+def _carry(votes: np.ndarray, values: sparse.csr_matrix, xy: np.ndarray) -> np.ndarray:
+    labels, matched = votes.argmax(axis=1), votes.any(axis=1)
+    if not matched.all():
+        values = log_normalize(values)
+        present, members = np.unique(labels[matched], return_inverse=True)
+        means = dense(points.averager(members).astype(np.float32) @ values[matched])
+        likeness = values @ means.T - (means**2).sum(axis=1) / 2
+        labels[~matched] = present[(points.kernel(xy, xy[~matched], np.inf, 7) @ likeness).argmax(axis=1)]
+    return labels

@@ -1,0 +1,48 @@
+"""Spatial coherence of each slice's clusters."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stkit import _access, keys
+from stkit.errors import InputError
+from stkit.metrics.coherence import spatial_coherence
+from stkit.pp import counts
+from stkit.transport.rows import row_sums
+
+
+def coherence(
+    adata: AnnData,
+    groupby: str = keys.DOMAIN,
+    *,
+    n_permutations: int | None = None,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    spatial_key: str = keys.SPATIAL,
+    rng: int = 0,
+) -> pd.DataFrame:
+    """`stkit.metrics.spatial_coherence` of `obs[groupby]` in each slice, or in a centre.
+
+    Returns
+    -------
+    One row a `slice`: `labels` (the column's name), `spots`, `median_counts` and `coherence`. Few counts or few
+    spots alone lower the score, so they stand beside it. `median_counts` is NaN for data without counts.
+    """
+    labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs"))
+    xy = _access.positions(adata, spatial_key, slice_key)
+    try:
+        totals = row_sums(counts(adata, layer=layer, slice_key=slice_key))
+    except InputError:
+        if layer is not None:
+            raise
+        totals = np.full(adata.n_obs, np.nan)
+    return pd.DataFrame(
+        {
+            "slice": name,
+            "labels": groupby,
+            "spots": len(rows),
+            "median_counts": np.median(totals[rows]),
+            "coherence": spatial_coherence(xy[rows], labels[rows], n_permutations=n_permutations, rng=rng),
+        }
+        for name, rows in _access.slice_rows(adata, slice_key).items()
+    )
