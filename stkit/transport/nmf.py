@@ -6,7 +6,10 @@ Only stored entries are visited, so WH never exists whole.
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from scipy import sparse
 
 from stkit.transport.rows import row_sums
@@ -101,28 +104,43 @@ def _kl_sweep(
     return weights[:, :rank], shares[:, :rank]
 
 
-@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+@intrinsic
+def _add_scaled(typing, total, row, vectors, own, others, other, value, lanes):  # type: ignore[no-untyped-def]
+    """total[row] += v · value / (v · others[other]), with v = vectors[own], in rows of len(lanes) float32.
+
+    numba does not vectorise loops this short. Saying so in LLVM's terms makes a sweep several times faster.
+    """
+    single = ir.FloatType()
+    vector, fast = ir.VectorType(single, len(lanes)), ("fast",)
+
+    def build(context, builder, signature, arguments):  # type: ignore[no-untyped-def]
+        def address(at: int) -> ir.Value:
+            data = context.make_array(signature.args[at])(context, builder, arguments[at]).data
+            return builder.gep(builder.bitcast(data, vector.as_pointer()), [arguments[at + 1]])
+
+        so_far, v, u = (builder.load(address(at), align=4) for at in (0, 2, 4))
+        add_up = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(single, [single, vector]), f"llvm.vector.reduce.fadd.v{len(lanes)}f32"
+        )
+        ratio = builder.fdiv(arguments[6], builder.call(add_up, [single(1e-30), builder.fmul(v, u)], fastmath=fast))
+        first = builder.insert_element(vector(None), ratio, ir.IntType(32)(0))
+        ratios = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), len(lanes))(None))
+        builder.store(builder.fadd(so_far, builder.fmul(v, ratios, flags=fast), flags=fast), address(0), align=4)
+
+    rows, index = types.float32[:, ::1], types.intp
+    return types.void(rows, index, rows, index, rows, index, types.float32, lanes), build
+
+
+@njit(cache=True, nogil=True)
 def _kl_rows(starts, genes, values, weights, loadings, importance, stride, rank, lanes):  # type: ignore[no-untyped-def]
-    width = len(lanes)  # a tuple's length is a constant to the compiler
-    shares = np.zeros_like(loadings)
-    pull = np.empty(width, np.float32)
+    shares, pull = np.zeros_like(loadings), np.empty((1, len(lanes)), np.float32)
     for row in range(len(weights)):
-        own, entries = weights[row], range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
+        entries = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
         pull[:] = 0
         for entry in entries:
-            gene, fitted = np.uint32(genes[entry]), np.float32(1e-30)
-            for k in range(width):
-                fitted += own[k] * loadings[gene, k]
-            ratio = values[entry] / fitted
-            for k in range(width):
-                pull[k] += ratio * loadings[gene, k]
+            _add_scaled(pull, 0, loadings, genes[entry], weights, row, values[entry], lanes)
         for k in range(rank):
-            own[k] = max(own[k] * pull[k] ** np.float32(stride), _TINY)
+            weights[row, k] = max(weights[row, k] * pull[0, k] ** np.float32(stride), _TINY)
         for entry in entries:
-            gene, fitted = np.uint32(genes[entry]), np.float32(1e-30)
-            for k in range(width):
-                fitted += own[k] * loadings[gene, k]
-            ratio = importance[row] * values[entry] / fitted
-            for k in range(width):
-                shares[gene, k] += ratio * own[k]
+            _add_scaled(shares, genes[entry], weights, row, loadings, genes[entry], importance[row] * values[entry], lanes)
     return shares
