@@ -29,8 +29,8 @@ def free_memory() -> int:
 
 
 def estimate_memory(spots: int, genes: int, nonzeros: int) -> int:
-    """Bytes that a whole run needs at its peak, beyond the counts themselves."""
-    return 600_000_000 + 3_000 * int(spots) + 4_000 * int(genes) + 24 * int(nonzeros)
+    """Bytes that alignment, embedding and domains need at their peak, beyond the counts themselves."""
+    return 500_000_000 + 1_200 * int(spots) + 4_000 * int(genes) + 12 * int(nonzeros)
 
 
 def check_memory(spots: int, genes: int, nonzeros: int, *, slices: int = 1, what: str = "The run") -> None:

@@ -56,7 +56,7 @@ def test_saved_results_open_in_scanpy_and_squidpy(tmp_path, adata):
     again = io.read_slices(tmp_path / "new/results.h5ad")
     assert_array_equal(io.tissue_image(again, "a/b")[0], io.tissue_image(adata, "a/b")[0])
     squidpy = pytest.importorskip("squidpy")
-    squidpy.gr.spatial_neighbors(back, spatial_key="spatial_3d", coord_type="generic", n_neighs=2)
+    squidpy.gr.spatial_neighbors_knn(back, spatial_key="spatial_3d", n_neighs=2)
     assert_array_equal(back.obsp["spatial_connectivities"][0].indices, [4, 8])
     assert np.isfinite(squidpy.gr.spatial_autocorr(back, copy=True)["I"]).all()
 
