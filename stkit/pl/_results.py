@@ -1,0 +1,172 @@
+"""A finished run, read once for reports and dashboards."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stkit import _access, io, keys, tl
+from stkit.errors import InputError
+from stkit.pl._dots import logged
+
+# table: what it is called, and the step that makes it
+_TABLES = {
+    "quality": ("quality table", "quality"),
+    "alignment_scores": ("alignment scores", "align"),
+    "alignment_benchmark": ("alignment benchmark", "benchmark"),
+    "center_check": ("check of the centre", "center"),
+    "center_markers": ("markers of the centre", "center"),
+    "coherence": ("coherence scores", "domains"),
+    "markers": ("marker genes", "markers"),
+    "conditions": ("comparison of conditions", "conditions"),
+    "paga": ("PAGA graph", "domains"),
+    "label_flows": ("label flows", "embed"),
+    "domain_sharing": ("comparison of domains", "domains"),
+    "integration_benchmark": ("integration benchmark", "benchmark"),
+    "denoising": ("check of denoising", "denoise"),
+}
+_NEED_LABELS = ("alignment_scores", "alignment_benchmark", "label_flows")
+
+
+def results_file(folder: Any) -> Path:
+    """A run's `results.h5ad`, or an error if the folder has none."""
+    path = Path(str(folder), "results.h5ad")
+    if not path.is_file():
+        raise InputError(
+            f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
+        )
+    return path
+
+
+class Results:
+    """The slices and centres of one dataset. Whatever is missing raises an `InputError` that says why.
+
+    Nothing here changes the data, so all visitors of a server share one object.
+    """
+
+    def __init__(self, adata: AnnData, center: AnnData | None = None, *, name: str = "Results") -> None:
+        self.adata, self.center = adata, center
+        self.record: dict[str, Any] = adata.uns.get(keys.UNS, {})
+        self.run: dict[str, Any] = self.record.get("run", {})
+        self.name = str(self.run.get("name") or name)
+        self.slices = _access.slice_rows(adata)
+        label_key = self.run.get("parameters", {}).get("label_key") or keys.LABEL
+        self.label_key = label_key if self.has(label_key) else None
+
+    @classmethod
+    def load(cls, folder: Any) -> "Results":
+        """Read the folder of a run."""
+        path = results_file(folder)
+        center = path.with_name("center.h5ad")
+        return cls(
+            io.load(path), io.load(center) if center.is_file() else None, name=path.resolve().parent.name
+        )
+
+    def has(self, column: str) -> bool:
+        """Whether any spot has a value in this column of `obs`."""
+        return column in self.adata.obs and bool(self.adata.obs[column].notna().any())
+
+    def need(self, present: bool, what: str, step: str) -> None:
+        """Unless `present`, raise an error that names `what` is missing, and why `step` did not make it."""
+        if not present:
+            skipped = self.run.get("skipped", {"step": [], "reason": []})
+            reason = dict(zip(skipped["step"], skipped["reason"], strict=True)).get(step)
+            alone = step in ("align", "center") and len(self.slices) == 1
+            reason = reason or (
+                "there is only one slice" if alone else "that step was not run, or does not apply"
+            )
+            raise InputError(f"No {what}: {reason.rstrip('.')}.")
+
+    def table(self, name: str) -> pd.DataFrame:
+        """One of the tables that the run stored."""
+        table, (what, step) = self.record.get("tables", {}).get(name, ()), _TABLES.get(name, (name, name))
+        if not len(table) and name in _NEED_LABELS:
+            if not self.label_key:
+                raise InputError(f"No {what}: the spots have no labels to compare with.")
+            if (
+                self.adata.obs[self.label_key]
+                .notna()
+                .groupby(self.adata.obs.get(keys.SLICE, np.zeros(self.adata.n_obs)), observed=True)
+                .any()
+                .sum()
+                < 2
+            ):
+                raise InputError(f"No {what}: fewer than two slices have labels.")
+        self.need(len(table) > 0, what, step)
+        return table
+
+    def optional(self, name: str) -> pd.DataFrame:
+        """A stored table, or an empty one."""
+        return self.record.get("tables", {}).get(name, pd.DataFrame())
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """The pairs that were aligned, with their verdicts."""
+        pairs = self.record.get(keys.ALIGNMENT, {}).get("pairs", ())
+        if keys.ALIGNMENT in self.record and not len(pairs):
+            raise InputError("No alignment: no specimen has more than one slice.")
+        self.need(len(pairs) > 0, "alignment", "align")
+        return pairs
+
+    @cached_property
+    def colorings(self) -> dict[str, str]:
+        """The columns of `obs` worth colouring by, under plain names, the most telling first."""
+        known = {"Domain": keys.DOMAIN, "Label": self.label_key, "Centre cluster": keys.CENTER_CLUSTER}
+        known |= {"Slice": keys.SLICE, "Condition": keys.CONDITION, "Confidence": keys.CONFIDENCE}
+        return {title: column for title, column in known.items() if column and self.has(column)}
+
+    @cached_property
+    def comparison(self) -> str:
+        """The column of `obs` whose groups are compared: conditions if there are several, else slices."""
+        several = self.has(keys.CONDITION) and self.adata.obs[keys.CONDITION].nunique() > 1
+        return keys.CONDITION if several else keys.SLICE
+
+    @cached_property
+    def centers(self) -> dict[str, np.ndarray]:
+        """Each centre's rows in `center`, by the name of its template, whose spots it has."""
+        self.need(self.center is not None, "centre slice", "center")
+        return _access.slice_rows(self.center)
+
+    @cached_property
+    def genes(self) -> dict[str, int]:
+        """Each gene's column."""
+        return {gene: column for column, gene in enumerate(self.adata.var_names)}
+
+    @cached_property
+    def measured(self) -> Any:
+        """Log counts by columns, so that a gene costs only its own values."""
+        return logged(self.adata)
+
+    @cached_property
+    def merged(self) -> Any:
+        """The same for the centres."""
+        return logged(self.center)
+
+    def expression(self, gene: str, *, center: bool = False) -> np.ndarray:
+        """A gene's log1p counts per 10,000 at each spot of the slices, or of the centres."""
+        column = _access.lookup(self.genes, gene, "The list of genes")
+        return (self.merged if center else self.measured)[:, column].toarray().ravel()
+
+    def denoised(self, gene: str, rows: np.ndarray) -> np.ndarray:
+        """A gene's denoised values at some spots, from the stored decoder."""
+        self.need("decoder" in self.record, "denoised values", "denoise")
+        code = {"X_decoder": self.adata.obsm["X_decoder"][rows]}
+        return tl.decode(
+            AnnData(obs=pd.DataFrame(index=_numbers(len(rows))), obsm=code, uns=self.adata.uns), gene
+        ).ravel()
+
+    def top_genes(self, most: int, table: str = "markers") -> list[str]:
+        """The best marker of each group, then the second best, and so on."""
+        found = self.optional(table)
+        return (
+            list(found.sort_values("rank", kind="stable")["gene"].astype(str).unique()[:most])
+            if len(found)
+            else []
+        )
+
+
+def _numbers(count: int) -> pd.Index:
+    return pd.Index(np.arange(count).astype(str))
