@@ -6,76 +6,87 @@ import numpy as np
 
 from stkit.contrastive.graph import GRAPH_SPOTS, communities, fuzzy_graph, place, sample
 
-_SEARCH_SPOTS = 4000
-_RESTARTS = 12
-_RIDGE = 0.01  # share of the mean variance added to the covariance's diagonal
+_SEARCH_SPOTS = 5000
+_RESTARTS = 8
+_RIDGE = 0.03  # share of the total covariance added to the shared one
+_FLOOR = 0.01  # directions with less than this share of the mean variance are not blown up
 _MOST_CLUSTERS = 24
-_LEAST_GAIN = 0.15  # in mean log-likelihood, for one more cluster
+_LEAST_GAIN = 0.1  # in mean log-likelihood, for one more cluster
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Gaussians that share one full covariance (mclust's EEE), as a linear classifier of centred points."""
+    """Gaussians that share one full covariance (mclust's EEE)."""
 
-    weights: np.ndarray
-    offsets: np.ndarray
-    likelihood: float  # mean log-likelihood, up to a constant
+    shares: np.ndarray
+    means: np.ndarray
+    precision: np.ndarray
+    likelihood: float = -np.inf  # mean log-likelihood, up to a constant
 
-    def responsibilities(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Clusters by points, and the log of each point's normaliser."""
-        scores = self.weights @ z.T + self.offsets[:, None]
-        top = scores.max(axis=0)
-        scores = np.exp(np.maximum(scores - top, -40))
-        total = scores.sum(axis=0)
-        return scores / total, top + np.log(total)
+    def scores(self, z: np.ndarray) -> np.ndarray:
+        """Log posterior, clusters by points, up to a constant for each point."""
+        weights = self.means @ self.precision
+        offsets = np.log(self.shares) - (weights * self.means).sum(axis=1) / 2
+        return weights.astype(z.dtype) @ z.T + offsets.astype(z.dtype)[:, None]
+
+    def merged(self) -> "Mixture":
+        """Join the two clusters whose union costs the least classification likelihood."""
+        a, b = np.triu_indices(len(self.shares), 1)
+        p, q, gap = self.shares[a], self.shares[b], self.means[a] - self.means[b]
+        widening = np.log1p(p * q / (p + q) * (gap @ self.precision * gap).sum(axis=1)) / 2
+        best = np.argmin(widening + p * np.log(p / (p + q)) + q * np.log(q / (p + q)))
+        join = np.diag(self.shares)
+        join[a[best]] += join[b[best]]
+        join = np.delete(join, b[best], axis=0)
+        return Mixture(join.sum(axis=1), join @ self.means / join.sum(axis=1)[:, None], self.precision)
 
 
-def fit_mixture(z: np.ndarray, start: np.ndarray, rounds: int, ridge: float = _RIDGE) -> Mixture:
-    """EM on centred points from the responsibilities `start`, until the likelihood gains under 1e-5."""
-    scatter = z.T @ z / len(z)
-    scatter += (ridge * np.trace(scatter) / len(scatter) + 1e-12) * np.eye(len(scatter))
-    responsibility, likelihood = start, -np.inf
+def fit_mixture(z: np.ndarray, mixture: Mixture, rounds: int, ridge: float = _RIDGE) -> Mixture:
+    """EM from `mixture`, with `ridge` on the covariance's diagonal, until a round gains under 1e-5."""
+    scatter, previous = z.T @ z / len(z) + ridge * np.eye(z.shape[1]), -np.inf
     for _ in range(rounds):
-        share = responsibility.mean(axis=1) + 1e-12
-        means = responsibility @ z / (len(z) * share[:, None])
-        covariance = scatter - (means.T * share) @ means
-        precision = np.linalg.inv(covariance)
-        weights = means @ precision
-        offsets = np.log(share) - (weights * means).sum(axis=1) / 2
-        responsibility, normaliser = Mixture(weights, offsets, likelihood).responsibilities(z)
-        previous = likelihood
-        likelihood = normaliser.mean() - (np.linalg.slogdet(covariance)[1] + (precision * scatter).sum()) / 2
+        scores = mixture.scores(z)
+        top = scores.max(axis=0)
+        odds = np.exp(np.maximum(scores - top, -30))
+        total = odds.sum(axis=0)
+        spread = np.linalg.slogdet(mixture.precision)[1] - (mixture.precision * scatter).sum()
+        likelihood = (top + np.log(total)).mean(dtype=float) + spread / 2
+        odds /= total
+        shares = odds.mean(axis=1, dtype=float)
+        means = odds @ z / (len(z) * shares[:, None])
+        mixture = Mixture(shares, means, np.linalg.inv(scatter - (means.T * shares) @ means), likelihood)
         if likelihood - previous < 1e-5:
             break
-    return Mixture(weights, offsets, likelihood)
+        previous = likelihood
+    return mixture
 
 
-def _best_mixture(z: np.ndarray, n_clusters: int, restarts: int, rng: np.random.Generator) -> Mixture:
+def _merging_path(z: np.ndarray, most: int, least: int, rng: np.random.Generator) -> list[Mixture]:
+    """Mixtures from `most` clusters down to `least`. Starting with too many finds small, distinct ones."""
     from sklearn.cluster import kmeans_plusplus
 
-    fits = []
-    for _ in range(restarts):
-        centres = kmeans_plusplus(z, n_clusters, random_state=int(rng.integers(2**31)))[0]
-        for _ in range(8):
-            member = np.eye(n_clusters)[:, (z @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)]
-            centres = member @ z / np.maximum(member.sum(axis=1, keepdims=True), 1)
-        fits.append(fit_mixture(z, member, 40))
-    return max(fits, key=lambda fit: fit.likelihood)
+    centres = kmeans_plusplus(z, most, random_state=int(rng.integers(2**31)))[0]
+    path = [fit_mixture(z, Mixture(np.full(most, 1 / most), centres, np.eye(z.shape[1])), 10)]
+    while len(path[-1].shares) > least:
+        path.append(fit_mixture(z, path[-1].merged(), 5))
+    return path
 
 
 def mixture_clusters(z: np.ndarray, rng: np.random.Generator, n_clusters: int | None = None) -> np.ndarray:
-    """Each point's likeliest cluster. Restarts run on a sample, and the best is refined on a larger one."""
+    """Each point's likeliest cluster. Restarts search samples, and the best is refined on a larger one."""
     z = z - z.mean(axis=0, dtype=float)
-    few, many = (
-        z[sample(len(z), size, rng)] for size in (max(_SEARCH_SPOTS, n_clusters or 0), 5 * GRAPH_SPOTS)
-    )
+    variance, axes = np.linalg.eigh(z.T @ z / len(z))
+    z = np.float32(z @ (axes / np.sqrt(variance + _FLOOR * variance.mean() + 1e-30)))
+    size = max(_SEARCH_SPOTS, 3 * (n_clusters or 0))
+    many, *few = (z[sample(len(z), n, rng)] for n in [4 * size] + [size] * _RESTARTS)
     if n_clusters is None:
-        counts = np.arange(1, min(_MOST_CLUSTERS, 1 + len(z) // 20) + 1)
-        likelihoods = [_best_mixture(few, count, 2, rng).likelihood for count in counts]
-        n_clusters = int(counts[np.argmax(likelihoods - _LEAST_GAIN * counts)])
-    best = _best_mixture(few, n_clusters, _RESTARTS, rng)
-    best = fit_mixture(many, best.responsibilities(many)[0], 200)
-    return (z @ best.weights.T + best.offsets).argmax(axis=1)
+        most = min(_MOST_CLUSTERS, 1 + len(z) // 20)
+        paths = [_merging_path(points, most, 1, rng)[::-1] for points in few[:3]]
+        likelihoods = np.mean([[fit.likelihood for fit in path] for path in paths], axis=0)
+        n_clusters = 1 + int(np.argmax(likelihoods - _LEAST_GAIN * np.arange(most)))
+    most = min(2 * n_clusters + 8, len(z))
+    fits = [fit_mixture(many, _merging_path(points, most, n_clusters, rng)[-1], 20) for points in few]
+    return fit_mixture(many, max(fits, key=lambda fit: fit.likelihood), 200).scores(z).argmax(axis=0)
 
 
 def graph_clusters(

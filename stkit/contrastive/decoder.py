@@ -7,7 +7,7 @@ from scipy import linalg, sparse
 
 from stkit.contrastive.graph import GRAPH_SPOTS, sample
 from stkit.contrastive.inputs import logged, principal_axes
-from stkit.transport.costs import row_sums, with_data
+from stkit.transport.rows import row_sums, with_data
 from stkit.transport.threads import blocks
 
 _OWN_COMPONENTS = 20

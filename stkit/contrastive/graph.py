@@ -116,9 +116,13 @@ def community_strength(adjacency: sparse.csr_matrix, community: np.ndarray) -> n
     return (inside / total - (degree / total) ** 2)[community]
 
 
-def mutual_neighbours(a: np.ndarray, b: np.ndarray, k: int) -> np.ndarray:
-    """Pairs (row of a, row of b): each row of a that has mutual neighbours, with its nearest one."""
+def mutual_neighbours(a: np.ndarray, b: np.ndarray, k: int) -> list[np.ndarray]:
+    """For `a`, then `b`: the rows that have mutual neighbours, above each one's nearest in the other."""
     forward, backward = most_alike(b, k, a)[1], most_alike(a, k, b)[1]
-    own = np.arange(len(a))
-    mutual = np.isin(own[:, None] * len(b) + forward, backward * len(b) + np.arange(len(b))[:, None])
-    return np.stack([own, forward[own, mutual.argmax(axis=1)]])[:, mutual.any(axis=1)]
+    found = []
+    for out, back in ((forward, backward), (backward, forward)):
+        own, chosen = np.arange(len(out)), np.zeros((len(out), len(back)), bool)
+        chosen[back, np.arange(len(back))[:, None]] = True
+        mutual = chosen[own[:, None], out]
+        found.append(np.stack([own, out[own, mutual.argmax(axis=1)]])[:, mutual.any(axis=1)])
+    return found

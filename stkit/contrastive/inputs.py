@@ -15,12 +15,16 @@ from stkit.contrastive.graph import (
     spatial_neighbours,
 )
 from stkit.contrastive.settings import Settings
-from stkit.transport.costs import row_sums, scale_rows
+from stkit.contrastive.smoothing import best_size, smooth
+from stkit.transport.rows import row_sums, scale_rows
 from stkit.transport.points import averager
 from stkit.transport.threads import blocks
 
 _NEIGHBOURS = 6
-_MOST_SMOOTHING = 16
+_FEWEST_COMPONENTS = 12
+_POOLED = 0.5
+_MATCHED = 1500  # spots of a slice that are matched with as many from the others
+_STIFFNESS = 0.3  # ridge on a slice's linear map, as a share of the mean variance
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Inputs:
     slices: list[np.ndarray]
     usable: np.ndarray  # spots with enough genes to take part in the fit
     genes: np.ndarray
-    smoothing: np.ndarray  # rounds of neighbour averaging in each slice
+    neighbours: list[int]  # averaged in each slice
 
 
 def logged(counts: sparse.csr_matrix, total: float = 1e4) -> sparse.csr_matrix:
@@ -90,25 +94,30 @@ def prepare(
             guide[rows] = (
                 links(near := most_alike(drawn, 10, guide[rows])[1], 1 / near.shape[1], len(drawn)) @ drawn
             )
-        return Inputs(features, guide, xy, slices, usable, genes, np.zeros(len(slices), int))
+        return Inputs(features, guide, xy, slices, usable, genes, [1] * len(slices))
 
-    neighbours = spatial_neighbours(xy, slices, _NEIGHBOURS)
     totals = row_sums(counts)
-    x = logged(counts, np.median(totals[totals > 0]))
-    genes, scores, plain = spatial_components(x, neighbours, slice_numbers(slices), usable, settings, rng)
-    step = links(np.c_[np.arange(len(xy)), neighbours], 1 / (_NEIGHBOURS + 1), len(xy))
-    rounds = np.full(len(slices), settings.smoothing or 0)
-    for number, rows in enumerate(slices):
-        local, weights = step[rows][:, rows], np.where(usable[rows], 1, 1e-3).astype(np.float32)[:, None]
-        if settings.smoothing is None:
-            rounds[number] = best_smoothing(local, plain[rows], weights, rng)
-        smooth = np.c_[scores[rows] * weights, weights]
-        for _ in range(rounds[number]):
-            smooth = local @ smooth
-        scores[rows] = smooth[:, :-1] / smooth[:, -1:]
-    match_slices(scores, [rows[usable[rows]] for rows in slices], slices, rng)
-    scores = (scores - scores.mean(axis=0)) / np.float32(max(np.sqrt(scores.var(axis=0).mean()), 1e-6))
-    return Inputs(scores, scores, xy, slices, usable, genes, rounds)
+    typical, neighbours = np.median(totals[totals > 0]), spatial_neighbours(xy, slices, _NEIGHBOURS)
+    genes, x, plain = spatial_components(
+        logged(counts, 2 * typical), neighbours, slice_numbers(slices), usable, settings, rng
+    )
+    sizes = []
+    for rows in slices:
+        weights = (
+            totals[rows] / (totals[rows] + np.median(totals[rows]) + 1e-6) + 1e-3
+        )  # shallow spots are noisy
+        size, explained = best_size(xy[rows], plain[rows], weights, rng)
+        sizes.append(settings.neighbours or size)
+        # Where place explains much of a cell, an unlike neighbour lies across a border. Elsewhere it is just
+        # another cell type in the same region.
+        x[rows] = smooth(
+            xy[rows], x[rows], weights, sizes[-1], float(np.interp(explained, [0.25, 0.4], [0, 1.5]))
+        )
+    match_slices(x, [rows[usable[rows]] for rows in slices], slices, rng)
+    if couplings is not None:
+        x = pool_couplings(x, couplings)
+    x = (x - x.mean(axis=0)) / np.float32(max(np.sqrt(x.var(axis=0).mean()), 1e-6))
+    return Inputs(x, x, xy, slices, usable, genes, sizes)
 
 
 def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes: int) -> np.ndarray:
@@ -155,41 +164,47 @@ def spatial_components(
 
     variance, shared = sum(np.stack([(a * a).sum(axis=0), (a * b).sum(axis=0)]) for a, b in centred(x, means))
     variance = np.maximum(variance / len(drawn), 1e-6)
-    genes = np.sort(np.argsort(-shared / variance, kind="stable")[: settings.n_genes])
-    x, means, scale = (
-        x if len(genes) == x.shape[1] else x[:, genes],
-        means[:, genes],
-        variance[genes] ** -0.25,
-    )
+    moran = shared / len(drawn) / variance
+    genes = np.sort(np.argsort(-moran, kind="stable")[: settings.n_genes])
+    x, means = x if len(genes) == x.shape[1] else x[:, genes], means[:, genes]
+    scale = (np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes]
     lagged, own = sum(np.stack([a.T @ b, a.T @ a]) for a, b in centred(x, means)) * np.outer(scale, scale)
-    top = [max(len(genes) - settings.n_components, 0), len(genes) - 1]
-    axes = [linalg.eigh(c + c.T, subset_by_index=top)[1][:, ::-1] * scale[:, None] for c in (lagged, own)]
-    return genes, x @ axes[0] - (means @ axes[0])[number], x @ axes[1] - (means @ axes[1])[number]
-
-
-def best_smoothing(
-    step: sparse.csr_matrix, x: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-) -> int:
-    """The number of rounds of `step` that best predicts hidden spots from the others."""
-    errors = np.zeros(_MOST_SMOOTHING)
-    fold = rng.integers(8, size=len(x))
-    for hidden in (fold == number for number in range(min(8, 1 + 10_000 // len(x)))):
-        smooth = np.c_[x * weights, weights] * ~hidden[:, None]
-        for done in range(_MOST_SMOOTHING):
-            smooth = step @ smooth
-            guess = smooth[hidden, :-1] / (smooth[hidden, -1:] + 1e-12)
-            errors[done] += (weights[hidden] * (guess - x[hidden]) ** 2).sum()
-    return int(errors.argmin()) + 1
+    strengths, axes = np.linalg.eigh(lagged + lagged.T)
+    # Noise gives strengths of both signs, so the most negative shows how far it reaches.
+    kept = min(max((strengths > -1.25 * strengths[0]).sum(), _FEWEST_COMPONENTS), settings.n_components)
+    plain = linalg.eigh(own, subset_by_index=[max(len(genes) - kept, 0), len(genes) - 1])[1]
+    both = np.c_[axes[:, ::-1][:, :kept], plain] * scale[:, None]
+    scores, plain = np.hsplit(x @ both - (means @ both)[number], 2)
+    return genes, scores, plain
 
 
 def match_slices(
     x: np.ndarray, pools: list[np.ndarray], slices: list[np.ndarray], rng: np.random.Generator
 ) -> None:
-    """Shift each slice, in place, until it agrees with its mutual neighbours in the other slices."""
-    drawn = [pool[sample(len(pool), 1000, rng)] for pool in pools]
+    """Move each slice, in place, by the affine map that takes it towards its mutual neighbours in the others.
+
+    One map serves a whole slice, and unmatched spots have no say in it, so a region of its own stays apart.
+    """
     for _ in range(3 * (len(slices) > 1)):
         for number, rows in enumerate(slices):
-            others = np.concatenate(drawn[:number] + drawn[number + 1 :])
-            own, others = x[drawn[number]], x[others[sample(len(others), 1000, rng)]]
-            a, b = mutual_neighbours(own, others, 20)
-            x[rows] += (others[b] - own[a]).mean(axis=0)
+            drawn = [pool[sample(len(pool), _MATCHED, rng)] for pool in pools]
+            own, others = x[drawn.pop(number)], np.concatenate(drawn)
+            others = x[others[sample(len(others), _MATCHED, rng)]]
+            forward, backward = mutual_neighbours(own, others, 30)
+            a, b = np.c_[forward, backward[::-1]]
+            middle, gap = (own[a] + others[b]) / 2, others[b] - own[a]
+            middle -= middle.mean(axis=0)
+            scatter = middle.T @ middle
+            scatter += (_STIFFNESS * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
+            x[rows] += 0.7 * (x[rows] - own[a].mean(axis=0)) @ np.linalg.solve(
+                scatter, middle.T @ gap
+            ) + gap.mean(axis=0)
+
+
+def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:
+    """Average each spot with those aligned to it, unless they differ far more than aligned spots usually do."""
+    mass = row_sums(couplings)
+    partner = scale_rows(couplings, 1 / np.maximum(mass, 1e-30)) @ x
+    unlike = ((x - partner) ** 2).sum(axis=1)
+    trust = (mass > 0) / (1 + (unlike / (4 * np.median(unlike[mass > 0]) + 1e-6)) ** 4)
+    return x + np.float32(_POOLED * trust[:, None]) * (partner - x)

@@ -1,4 +1,4 @@
-"""The three losses of Tacos (Tu and Zhang 2025)."""
+"""The contrastive and spatial losses of Tacos (Tu and Zhang 2025)."""
 
 import torch
 from torch import Tensor
@@ -23,8 +23,3 @@ def spatial_constraint(z: Tensor, xy: Tensor | None) -> Tensor:
     delta = (squares[:, None] + squares - 2 * z @ z.T).clamp(min=1e-8).sqrt()
     rho = torch.ones_like(delta) if xy is None else torch.cdist(xy, xy)
     return (rho / rho.max().clamp(min=1e-12) * (1 - delta / delta.max())).mean()
-
-
-def triplet(z: Tensor, margin: float) -> Tensor:
-    """Mean hinge over anchors, positives and negatives, stacked in that order; 0 without any."""
-    return functional.triplet_margin_loss(*z.chunk(3), margin=margin) if len(z) else z.sum()

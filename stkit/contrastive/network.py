@@ -4,11 +4,16 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
-from torch_geometric.nn import GCNConv
+from torch_geometric.nn import GCNConv, Linear
+
+from stkit.contrastive.settings import Settings
 
 
 class Batch:
-    """Some spots, with all that two graph convolutions need in order to be exact for them."""
+    """Some spots, with all that two graph convolutions need in order to be exact for them.
+
+    `graph` has a loop on every spot. Its values say how readily each edge is kept in a view.
+    """
 
     def __init__(
         self,
@@ -17,54 +22,54 @@ class Batch:
         graph: sparse.csr_matrix,
         device: str,
     ) -> None:
-        nodes, self.order = np.unique(spots, return_inverse=True)
-        self.sizes = [len(nodes)]  # nodes within 0, 1 and 2 hops, which come in that order
-        local = np.full(graph.shape[0], -1, np.int32)
-        local[nodes] = np.arange(len(nodes))
+        nodes, order = np.unique(spots, return_inverse=True)
+        self.sizes = []  # nodes within 0 and 1 hops; those at 2 hops come last
         for _ in range(2):
-            reached = graph[nodes].indices
-            new = np.unique(reached[local[reached] < 0])
-            local[new] = len(nodes) + np.arange(len(new))
-            nodes = np.concatenate([nodes, new])
             self.sizes.append(len(nodes))
-        edges = graph[nodes].tocoo()
-        self.nodes, self.source, self.target, self.keeping = nodes, local[edges.col], edges.row, edges.data
+            reached = np.zeros(graph.shape[0], bool)
+            reached[graph[nodes].indices] = True
+            reached[nodes] = False
+            nodes = np.concatenate([nodes, np.flatnonzero(reached)])
+        edges, local = graph[nodes], np.empty(graph.shape[0], np.int64)
+        local[nodes] = np.arange(len(nodes))
+        self.nodes, self.starts, self.keeping = nodes, edges.indptr.astype(np.int64), edges.data
+        self.target = np.repeat(np.arange(len(nodes)), np.diff(self.starts))
+        self.source = local[edges.indices[: self.starts[self.sizes[1]]]]
+        self.loop = edges.indices == nodes[self.target]
         block = features[nodes]
         self.x = torch.as_tensor(block if isinstance(block, np.ndarray) else block.toarray(), device=device)
+        self.order = torch.as_tensor(order, device=device)
 
-    def layers(self, kept: np.ndarray | slice, edge_weight: float) -> list[tuple[Tensor, Tensor, int]]:
-        """For each layer: the edges of D^-½ (A + I) D^-½, their weights and the number of outputs."""
-        loops = np.arange(len(self.nodes))
-        edges = np.stack([np.r_[self.source[kept], loops], np.r_[self.target[kept], loops]])
-        values = np.where(edges[0] == edges[1], np.float32(1), np.float32(edge_weight))
-        scale = np.bincount(edges[1], values).astype(np.float32) ** -0.5
-        layers = []
-        for size in self.sizes[1::-1]:
-            edges, values = edges.compress(edges[1] < size, axis=1), values[edges[1] < size]
-            weights = torch.as_tensor(values * scale[edges[0]] * scale[edges[1]], device=self.x.device)
-            layers.append((torch.as_tensor(edges, device=self.x.device), weights, size))
-        return layers
+    def weights(self, edge_weights: np.ndarray | float) -> Tensor:
+        """D^-½ (A + I) D^-½ on the edges into nodes within one hop, where A holds `edge_weights`."""
+        values, n = np.where(self.loop, np.float32(1), edge_weights), len(self.source)
+        scale = np.add.reduceat(values, self.starts[:-1]) ** -0.5
+        weights = values[:n] * scale[self.source] * scale[self.target[:n]]
+        return torch.as_tensor(weights, dtype=torch.float32, device=self.x.device)
 
 
 class Network(nn.Module):
     """The encoder, the projection head of the contrastive loss and a linear read-out of the inputs."""
 
-    def __init__(self, n_features: int, width: int, hidden: int, head: int, edge_weight: float) -> None:
+    def __init__(self, n_features: int, settings: Settings) -> None:
         super().__init__()
-        self.convolutions = nn.ModuleList(
-            [GCNConv(n_features, hidden, normalize=False), GCNConv(hidden, width, normalize=False)]
+        width, self.edge_weight = settings.width, np.float32(settings.edge_weight)
+        self.first = Linear(
+            n_features, settings.hidden, weight_initializer="glorot", bias_initializer="zeros"
         )
-        self.edge_weight = edge_weight
+        self.second = GCNConv(settings.hidden, width, normalize=False)
         self.activation = nn.PReLU()
-        self.head = nn.Sequential(nn.Linear(width, head), nn.ELU(), nn.Linear(head, width))
+        self.head = nn.Sequential(nn.Linear(width, settings.head), nn.ELU(), nn.Linear(settings.head, width))
         self.read_out = nn.Linear(width, n_features)
 
-    def forward(
-        self, batch: Batch, mask: Tensor | None = None, kept: np.ndarray | slice = slice(None)
-    ) -> Tensor:
-        x = batch.x if mask is None else batch.x * mask
-        for convolution, (edges, weights, size) in zip(
-            self.convolutions, batch.layers(kept, self.edge_weight), strict=True
-        ):
-            x = self.activation(convolution(x, edges, weights)[:size])
-        return x.index_select(0, torch.as_tensor(batch.order, device=x.device))
+    def forward(self, batch: Batch, mask: Tensor | float = 1, kept: np.ndarray | bool = True) -> Tensor:
+        """Embed the batch's spots. `mask` has a row for each node within one hop; `kept` covers the edges."""
+        weights, n = batch.weights(self.edge_weight * kept), batch.starts[batch.sizes[0]]
+        source, target, starts = (
+            torch.as_tensor(values, device=weights.device)
+            for values in (batch.source, batch.target[:n], batch.starts[: batch.sizes[1]])
+        )
+        # The first convolution sums its inputs before weighting them, so no gradient crosses its many edges.
+        x = nn.functional.embedding_bag(source, batch.x, starts, mode="sum", per_sample_weights=weights)
+        x = self.second(self.activation(self.first(x * mask)), torch.stack([source[:n], target]), weights[:n])
+        return self.activation(x.index_select(0, batch.order))

@@ -15,11 +15,11 @@ class Settings:
     """Options of `stkit.tl.embed`, which docs/embedding.md describes one by one."""
 
     inputs: str = "components"  # or "genes"
-    n_genes: int = 1000
-    n_components: int = 16
-    smoothing: int | None = None  # None chooses for each slice
-    edge_weight: float = 0.3
-    width: int = 16
+    n_genes: int = 1500
+    n_components: int = 32
+    neighbours: int | None = None  # None chooses for each slice
+    edge_weight: float = 0.1
+    width: int = 32
     hidden: int = 64
     head: int = 64
     communities: str = "spatial"  # or "expression", "embedding" (the first stage), "none"
@@ -27,12 +27,12 @@ class Settings:
     mask_rates: tuple[float, float] = (0.1, 0.2)
     drop_rates: tuple[float, float] = (0.2, 0.7)
     temperature: float = 0.6
-    spatial_weight: float = 0.1
+    spatial_weight: float = 1.5
     spatial_distances: bool = True
-    triplet_weight: float = 1.0
-    reconstruction_weight: float = 10.0
+    triplet_weight: float = 3.0
+    reconstruction_weight: float = 3.0
     sum_slices: bool = False
-    margin: float = 1.0
+    margin: float = 5.0
     n_matches: int = 20
     match_spots: int = 1500
     use_alignment: bool = True
@@ -54,13 +54,13 @@ class Settings:
             elif field.type is bool:
                 valid, wanted = isinstance(value, bool | np.bool_), "True or False"
             else:
-                whole, zero = field.type is not float, name.endswith(("weight", "steps", "smoothing"))
+                whole, zero = field.type is not float, name.endswith(("weight", "steps"))
                 valid = (
                     isinstance(value, Integral if whole else Real)
                     and 0 <= value < np.inf
                     and (zero or value > 0)
                 )
-                valid |= name == "smoothing" and value is None
+                valid |= name == "neighbours" and value is None
                 wanted = f"a {'whole ' * whole}number {'from' if zero else 'above'} 0"
             if not valid:
                 raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")
@@ -72,12 +72,12 @@ PRESETS = {
         inputs="genes",
         n_genes=3000,
         n_components=50,
-        smoothing=0,
         edge_weight=1.0,
         width=50,
         hidden=100,
         head=256,
-        spatial_weight=1.5,
+        triplet_weight=1.0,
+        margin=1.0,
         spatial_distances=False,
         reconstruction_weight=0.0,
         sum_slices=True,

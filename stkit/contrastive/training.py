@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 import torch
 from scipy import sparse
+from torch.nn import functional
 from tqdm.auto import tqdm
 
 from stkit.contrastive import losses
@@ -71,12 +72,13 @@ class _Trainer:
         self, inputs: Inputs, views: Views, settings: Settings, rng: np.random.Generator, device: str
     ) -> None:
         self.inputs, self.views, self.settings, self.rng, self.device = inputs, views, settings, rng, device
+        self.graph = views.keeping + sparse.identity(len(inputs.xy), np.float32, "csr")
+        self.spread = self.tensor(inputs.guide.std(axis=0) + 1e-3)
         self.pools = [rows[inputs.usable[rows]] for rows in inputs.slices]
         self.slice_of = slice_numbers(inputs.slices)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
-            sizes = inputs.features.shape[1], settings.width, settings.hidden, settings.head
-            self.network = Network(*sizes, settings.edge_weight).to(device)
+            self.network = Network(inputs.features.shape[1], settings).to(device)
 
     def run(self) -> Embedding:
         settings, network = self.settings, self.network
@@ -92,7 +94,7 @@ class _Trainer:
                     1, 2 - 2 * step / settings.steps
                 )
             optimiser.zero_grad()
-            loss = self.loss(step, triplets[:, sample(triplets.shape[1], settings.batch_size // 2, self.rng)])
+            loss = self.loss(step, triplets[:, sample(triplets.shape[1], settings.batch_size // 4, self.rng)])
             loss.backward()
             optimiser.step()
             history.append(loss.item())
@@ -108,7 +110,7 @@ class _Trainer:
         return Embedding(self.encode(best, order)[np.argsort(order)], np.array(means), len(history))
 
     def batch(self, spots: np.ndarray) -> Batch:
-        return Batch(spots, self.inputs.features, self.views.keeping, self.device)
+        return Batch(spots, self.inputs.features, self.graph, self.device)
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self.device)
@@ -128,10 +130,11 @@ class _Trainer:
         drawn = [pool[sample(len(pool), self.settings.match_spots, self.rng)] for pool in self.pools]
         points = [self.encode(network, rows) if network else self.inputs.guide[rows] for rows in drawn]
         for number in sample(len(pairs), _PARTNER_SLICES * len(drawn), self.rng):
-            for a, b in (pairs[number], pairs[number][::-1]):
-                anchor, positive = mutual_neighbours(points[a], points[b], self.settings.n_matches)
-                negative = self.rng.choice(drawn[a], len(anchor))
-                found.append(np.stack([drawn[a][anchor], drawn[b][positive], negative]))
+            a, b = pairs[number]
+            matches = mutual_neighbours(points[a], points[b], self.settings.n_matches)
+            for own, other, (anchor, positive) in zip((a, b), (b, a), matches, strict=True):
+                negative = self.rng.choice(drawn[own], len(anchor))
+                found.append(np.stack([drawn[own][anchor], drawn[other][positive], negative]))
         return np.hstack(found)
 
     def loss(self, step: int, triplets: np.ndarray) -> torch.Tensor:
@@ -142,22 +145,26 @@ class _Trainer:
         batch, projected = self.batch(spots), []
         for mask_rate, drop_rate in zip(settings.mask_rates, settings.drop_rates, strict=True):
             mask = self.tensor(rng.random(views.masking.shape) >= mask_rate * views.masking)
-            kept = rng.random(len(batch.keeping)) < (1 - drop_rate) * batch.keeping
-            projected.append(
-                network.head(network(batch, mask[self.slice_of[batch.nodes]], kept)).split(sizes)
+            kept = rng.random(len(batch.keeping), np.float32) < (1 - drop_rate) * batch.keeping
+            view = network(batch, mask[self.slice_of[batch.nodes[: batch.sizes[1]]]], kept)
+            projected.append(network.head(view).split(sizes))
+        clean, gamma = network(batch), np.clip((step - _RAMP_START) / _RAMP_STEPS, 0, 1)
+        loss = self.tensor(np.zeros(()))
+        for group, p, q, z in zip(groups, *projected, clean.split(sizes), strict=True):
+            loss = loss + losses.info_nce(
+                p, q, self.tensor(gamma * views.strength[group]), settings.temperature
             )
-        clean = network(self.batch(np.r_[spots, triplets.ravel()]))
-        gamma = np.clip((step - _RAMP_START) / _RAMP_STEPS, 0, 1)
-        loss = settings.triplet_weight * losses.triplet(clean[len(spots) :], settings.margin)
-        for group, p, q, z in zip(groups, *projected, clean[: len(spots)].split(sizes), strict=True):
-            term = losses.info_nce(p, q, self.tensor(gamma * views.strength[group]), settings.temperature)
             if settings.spatial_weight:
                 xy = self.tensor(self.inputs.xy[group] - self.inputs.xy[group[0]])
-                term += settings.spatial_weight * losses.spatial_constraint(
-                    z, xy if settings.spatial_distances else None
-                )
-            loss = loss + term / (1 if settings.sum_slices else len(groups))
+                spatial = losses.spatial_constraint(z, xy if settings.spatial_distances else None)
+                loss = loss + settings.spatial_weight * spatial
+        loss = loss / (1 if settings.sum_slices else len(groups))
+        if triplets.size:
+            matched = network(self.batch(triplets.ravel())).chunk(3)
+            loss = loss + settings.triplet_weight * functional.triplet_margin_loss(
+                *matched, margin=settings.margin
+            )
         if settings.reconstruction_weight:
-            error = network.read_out(clean[: len(spots)]) - batch.x[batch.order]
-            loss = loss + settings.reconstruction_weight * error.square().mean()
+            error = functional.mse_loss(network.read_out(clean), batch.x[batch.order] / self.spread)
+            loss = loss + settings.reconstruction_weight * error
         return loss

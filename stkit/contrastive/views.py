@@ -49,5 +49,5 @@ def community_views(
         scores = np.where(
             community[start] == community[end], strength[start], -strength[start] - strength[end]
         )
-        views.keeping.data[edges.data] = _relative(scores)
+        views.keeping.data[edges.data] = _relative(scores) + 1e-9  # a zero would vanish from the graph
     return views

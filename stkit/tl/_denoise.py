@@ -80,7 +80,8 @@ def denoise(
     stored = _access.record(adata)["decoder"]
     values = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])(adata.obsm[CODE], columns)
     obsm = {name: value.copy() for name, value in adata.obsm.items() if name != CODE}
-    return AnnData(values, obs=adata.obs.copy(), var=adata.var.iloc[columns].copy(), obsm=obsm)
+    uns = {"log1p": {"base": None}, keys.UNS: {"denoised": True}}  # so that no verb takes these for counts
+    return AnnData(values, obs=adata.obs.copy(), var=adata.var.iloc[columns].copy(), obsm=obsm, uns=uns)
 
 
 def check_denoising(

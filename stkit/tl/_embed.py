@@ -10,7 +10,7 @@ from scipy import sparse
 
 from stkit import _access, keys, pp
 from stkit.contrastive.inputs import prepare
-from stkit.contrastive.settings import PRESETS, Settings
+from stkit.contrastive.settings import PRESETS
 from stkit.errors import InputError
 
 
@@ -64,7 +64,7 @@ def embed(
     _access.record(adata).setdefault("embeddings", {})[key_added] = {
         "parameters": parameters,
         "genes": adata.var_names[inputs.genes].to_numpy(object),
-        "slices": pd.DataFrame({"slice": list(slices), "smoothing": inputs.smoothing}),
+        "slices": pd.DataFrame({"slice": list(slices), "neighbours": inputs.neighbours}),
         "loss": result.loss,
         "steps": result.steps,
         "used_alignment": couplings is not None,
