@@ -11,7 +11,7 @@ from stkit.transport.features import Sites, joint_features
 from stkit.transport.frame import Framed
 from stkit.transport.nmf import Factors
 from stkit.transport.overlap import Context, soft_plan
-from stkit.transport.pair import Slice
+from stkit.transport.pair import Slice, expression_cost
 from stkit.transport.problem import Problem
 from stkit.transport.register import smoothing
 from stkit.transport.rows import log_normalize, row_sums, scale_rows
@@ -19,7 +19,7 @@ from stkit.transport.threads import blocks, spread
 from stkit.transport.transform import Transform
 
 _TOLERANCE = 1e-3
-Q = dict(pools=400, s0=60, s1=10, s2=5, inner=1, ctx=0)
+Q = dict(pools=400, s0=60, s1=10, s2=5, inner=1, pair=0, trust=0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,11 @@ def fit(slices: list[Slice], moves: list[Transform], shares: np.ndarray, setting
             return sparse.diags(template.weights, format="csr")
         if settings.overlap:
             return fgw.solve(replace(problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
-        return _overlay(template, framed[q], poses[q], slices[0].is_counts)
+        soft = _overlay(template, framed[q], poses[q], slices[0].is_counts)
+        if not Q["pair"]:
+            return soft
+        cost = expression_cost(counts[0], counts[q], settings.cost, counts=slices[0].is_counts)
+        return fgw.solve_within(replace(problem(q, cost), known_local=True), soft, max_rounds=Q["pair"]).plan
 
     def improve(q: int, profiles: _Profiles) -> tuple[sparse.csr_matrix, float]:
         plan = plans[q]
@@ -78,6 +82,9 @@ def fit(slices: list[Slice], moves: list[Transform], shares: np.ndarray, setting
 
     everyone = range(len(slices))
     plans = spread(first_plan, everyone)
+    if Q["trust"]:
+        trust = np.array([1.0] + [_trust(counts[0], counts[q], plans[q]) for q in everyone[1:]]); Q["last"] = trust.round(2)
+        shares = shares * trust / (shares @ trust)
     factors = _first_factors(average(plans, values, shares), template, settings)
     objectives: list[float] = []
     converged = False
@@ -113,8 +120,22 @@ def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.c
     sites = [
         Sites.reduced(side) for side in joint_features((a.xy, b.xy), (a.values, b.values), counts=is_counts)
     ]
-    context = Context.of(sites, (a.xy, b.xy), pose, smoothing(*sites, pose.scale, a.is_grid and b.is_grid))
+    context = Context.of(sites, (a.xy, b.xy), pose, smoothing(*sites, pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy)))
     return soft_plan(a.xy, pose.apply(b.xy), (a.weights, b.weights), context)
+
+
+def _trust(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) -> float:
+    """The share of the differences between matched spots, in the top genes, that is only counting noise."""
+    entries = plan.tocoo()
+    picked = np.searchsorted(np.cumsum(entries.data), np.linspace(0, entries.data.sum(), 2002)[1:-1])
+    x, y = a[entries.row[picked]], b[entries.col[picked]]
+    genes = np.argsort(-np.asarray(x.sum(axis=0) + y.sum(axis=0)).ravel(), kind="stable")[:200]
+    x, y = (side[:, genes].toarray() for side in (x, y))
+    # Depth and each slice's gene efficiencies say how two spots of one tissue would split their counts.
+    expected_x, expected_y = (np.outer(side.sum(axis=1), side.sum(axis=0) / side.sum()) for side in (x, y))
+    split = expected_x / (expected_x + expected_y + 1e-30)
+    noise, seen = ((x + y) * split * (1 - split)).sum(axis=0), ((x - (x + y) * split) ** 2).sum(axis=0)
+    return float(1 / max(np.mean(seen / noise), 1))
 
 
 def _first_factors(target: sparse.csr_matrix, template: Framed, settings: Settings) -> Factors:
