@@ -62,7 +62,9 @@ def align(
     }
     for name, load in loaders.items():
         inputs.read(load(), name, weights)  # refuse bad input before any solver runs
-    align_loaded(adata, loaders, settings, inputs, run_in_turn, landmarks=landmarks, weights=weights, key=key_added)
+    align_loaded(
+        adata, loaders, settings, inputs, run_in_turn, landmarks=landmarks, weights=weights, key=key_added
+    )
 
 
 def run_in_turn(tasks: Sequence[partial]) -> list[Any]:
@@ -86,7 +88,9 @@ def align_loaded(
     specimens = list(_access.specimens(adata, inputs.slice_key).values())
     marks = {link: check_landmarks(places) for link, places in (landmarks or {}).items()}
     if stray := set(marks) - {link for names in specimens for link in zip(names, names[1:], strict=False)}:
-        raise InputError(f"Landmarks name {stray.pop()}. Name two consecutive slices of one specimen, in order.")
+        raise InputError(
+            f"Landmarks name {stray.pop()}. Name two consecutive slices of one specimen, in order."
+        )
     xy = _access.positions(adata, inputs.spatial_key, inputs.slice_key)
 
     def place(names: list[str]) -> series.Series:
@@ -95,7 +99,12 @@ def align_loaded(
             return partial(_on_pair, work, sides, inputs, weights, **options)
 
         def align_links(links: list[series.Link]) -> list[PairAlignment]:
-            return run([task(pair.align, (i, j), settings=settings, landmarks=marks.get((names[i], names[j]))) for i, j in links])
+            return run(
+                [
+                    task(pair.align, (i, j), settings=settings, landmarks=marks.get((names[i], names[j])))
+                    for i, j in links
+                ]
+            )
 
         def refit_links(links: list[tuple[series.Link, Transform]]) -> list[series.Refit]:
             return run([task(pair.refit, link, start=start, warp=settings.warp) for link, start in links])
@@ -106,11 +115,17 @@ def align_loaded(
 
     _write(adata, xy, rows, [(names, place(names)) for names in specimens], key)
     parameters = asdict(settings) | asdict(inputs) | {"weights": weights, "landmarks": len(marks)}
-    _access.record(adata)[key]["parameters"] = parameters | {name: parameters[name] or "auto" for name in ("overlap", "scale")}
+    _access.record(adata)[key]["parameters"] = parameters | {
+        name: parameters[name] or "auto" for name in ("overlap", "scale")
+    }
 
 
 def _on_pair(
-    work: Callable[..., Any], sides: tuple[tuple[str, Loader], ...], inputs: Inputs, weights: str | None, **options: Any
+    work: Callable[..., Any],
+    sides: tuple[tuple[str, Loader], ...],
+    inputs: Inputs,
+    weights: str | None,
+    **options: Any,
 ) -> Any:
     (name_a, load_a), (name_b, load_b) = sides
     return work(*inputs.read_pair((load_a(), load_b()), (name_a, name_b), (weights, weights)), **options)
@@ -121,7 +136,11 @@ def _sample(xy: np.ndarray) -> np.ndarray:
 
 
 def _write(
-    adata: AnnData, xy: np.ndarray, rows: dict[str, np.ndarray], placed: list[tuple[list[str], series.Series]], key: str
+    adata: AnnData,
+    xy: np.ndarray,
+    rows: dict[str, np.ndarray],
+    placed: list[tuple[list[str], series.Series]],
+    key: str,
 ) -> None:
     n = adata.n_obs
     aligned, rigid = np.empty((n, 2)), np.empty((n, 2))
@@ -129,8 +148,13 @@ def _write(
     blocks = [(np.empty(0), np.empty(0, dtype=int), np.empty(0, dtype=int))]
     pairs, slices, moves, pair_moves = [], [], [], []
     for names, result in placed:
-        for name, transform, root, note in zip(names, result.transforms, result.roots, result.notes, strict=True):
-            aligned[rows[name]], rigid[rows[name]] = transform.apply(xy[rows[name]]), transform.rigid.apply(xy[rows[name]])
+        for name, transform, root, note in zip(
+            names, result.transforms, result.roots, result.notes, strict=True
+        ):
+            aligned[rows[name]], rigid[rows[name]] = (
+                transform.apply(xy[rows[name]]),
+                transform.rigid.apply(xy[rows[name]]),
+            )
             stack[rows[name]] = list(rows).index(names[root])
             slices.append({"slice": name, "stack": names[root], "note": note})
             moves.append(transform)
@@ -138,7 +162,12 @@ def _write(
                 logger.warning("Slice %r: %s", name, note)
         for (i, j), found in result.pairs.items():
             pairs.append(
-                {"a": names[i], "b": names[j], "stacked": (i, j) in result.used, "warped": bool(found.transform.warps)}
+                {
+                    "a": names[i],
+                    "b": names[j],
+                    "stacked": (i, j) in result.used,
+                    "warped": bool(found.transform.warps),
+                }
                 | {column: getattr(found, column) for column in _PAIR_COLUMNS}
                 | {column: getattr(found.transform, column) for column in _TRANSFORM_COLUMNS}
             )
@@ -148,7 +177,10 @@ def _write(
             if found.verdict != "no match":
                 in_a, in_b, entries = rows[names[i]], rows[names[j]], found.plan.tocoo()
                 blocks.append((entries.data, in_a[entries.row], in_b[entries.col]))
-                for spots, sure, matched in ((in_a, found.confidence_a, found.matched_a), (in_b, found.confidence_b, found.matched_b)):
+                for spots, sure, matched in (
+                    (in_a, found.confidence_a, found.matched_a),
+                    (in_b, found.confidence_b, found.matched_b),
+                ):
                     confidence[spots] += sure
                     partners[spots] += matched
 
@@ -178,7 +210,10 @@ def stored(adata: AnnData, key: str = keys.ALIGNMENT) -> dict[str, Any]:
 def transforms(adata: AnnData, *, key: str = keys.ALIGNMENT) -> dict[str, Transform]:
     """Each slice's transform from its own coordinates to `obsm["spatial_aligned"]`."""
     record = stored(adata, key)
-    return {name: Transform.from_arrays(record["transforms"][str(k)]) for k, name in enumerate(record["slices"]["slice"])}
+    return {
+        name: Transform.from_arrays(record["transforms"][str(k)])
+        for k, name in enumerate(record["slices"]["slice"])
+    }
 
 
 def pair_transforms(adata: AnnData, *, key: str = keys.ALIGNMENT) -> dict[tuple[str, str], Transform]:

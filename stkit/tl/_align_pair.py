@@ -67,8 +67,12 @@ def align_pair(
     if len(each) != 2:
         raise InputError("`weights` must name a column of obs, or hold one array for each slice.")
     if any(len(_access.slice_rows(side)) > 1 for side in (a, b)):
-        raise InputError("align_pair takes two single slices. For an object that holds several, use stkit.tl.align.")
-    slices = Inputs(settings.cost, use_rep, layer, spatial_key, keys.SLICE).read_pair((a, b), ("a", "b"), each)
+        raise InputError(
+            "align_pair takes two single slices. For an object that holds several, use stkit.tl.align."
+        )
+    slices = Inputs(settings.cost, use_rep, layer, spatial_key, keys.SLICE).read_pair(
+        (a, b), ("a", "b"), each
+    )
     result = pair.align(
         *slices,
         settings,
@@ -100,7 +104,9 @@ def check_settings(
     cost = cost or ("kl" if use_rep is None else "euclidean")
     _access.lookup(dict.fromkeys(get_args(CostName)), cost, "The list of costs")
     if use_rep is not None and cost != "euclidean":
-        raise InputError(f"The {cost!r} cost needs counts, not obsm[{use_rep!r}]. Use cost='euclidean' or drop use_rep.")
+        raise InputError(
+            f"The {cost!r} cost needs counts, not obsm[{use_rep!r}]. Use cost='euclidean' or drop use_rep."
+        )
     overlap, scale = (None if value == "auto" else float(value) for value in (overlap, scale))
     return Settings(float(alpha), cost, overlap, bool(warp), scale, bool(allow_mirror), rng)
 
@@ -124,17 +130,23 @@ class Inputs:
             values, is_counts = self._expression(adata)
             if is_counts and not values.data.any():
                 raise InputError("It has no counts. Leave it out, or check the gene filter.")
-            return Slice(xy, values, is_counts, _access.spot_weights(adata, weights), _access.um_per_unit(adata))
+            return Slice(
+                xy, values, is_counts, _access.spot_weights(adata, weights), _access.um_per_unit(adata)
+            )
         except InputError as error:
             raise InputError(f"Cannot align slice {name!r}. {error}") from None
 
-    def read_pair(self, sides: tuple[AnnData, AnnData], names: tuple[str, str], weights: tuple[Any, Any]) -> tuple[Slice, Slice]:
+    def read_pair(
+        self, sides: tuple[AnnData, AnnData], names: tuple[str, str], weights: tuple[Any, Any]
+    ) -> tuple[Slice, Slice]:
         """Two slices' arrays, over the genes that they share."""
         a, b = map(self.read, sides, names, weights)
         if self.use_rep is None:
             a, b = map(_with_genes, (a, b), pp.shared_genes(*sides))
         elif a.values.shape[1] != b.values.shape[1]:
-            raise InputError(f"obsm[{self.use_rep!r}] has a different width in each slice. Compute it on both together.")
+            raise InputError(
+                f"obsm[{self.use_rep!r}] has a different width in each slice. Compute it on both together."
+            )
         return a, b
 
     def _expression(self, adata: AnnData) -> tuple[Any, bool]:
@@ -153,7 +165,9 @@ def check_landmarks(landmarks: Any) -> np.ndarray:
     """Landmarks as one 2 × k × 2 array."""
     sides = [np.asarray(side, dtype=float) for side in landmarks]
     if len(sides) != 2 or sides[0].shape != sides[1].shape or sides[0].shape[1:] != (2,):
-        raise InputError("Landmarks must be two arrays of x and y with one row for each place, in the same order.")
+        raise InputError(
+            "Landmarks must be two arrays of x and y with one row for each place, in the same order."
+        )
     if not np.isfinite(sides).all() or not all(len(side) and np.ptp(side, axis=0).any() for side in sides):
         raise InputError("Landmarks must be finite and mark at least two different places.")
     return np.array(sides)
@@ -169,5 +183,7 @@ def _check_plan(init: Any, shape: tuple[int, int]) -> sparse.csr_matrix:
     plan = sparse.csr_matrix(init, dtype=np.float64, copy=True)
     plan.eliminate_zeros()
     if plan.shape != shape or not plan.nnz or not (np.isfinite(plan.data) & (plan.data > 0)).all():
-        raise InputError(f"`init` must be a {shape[0]} × {shape[1]} plan of finite, non-negative masses, not all zero.")
+        raise InputError(
+            f"`init` must be a {shape[0]} × {shape[1]} plan of finite, non-negative masses, not all zero."
+        )
     return plan

@@ -24,13 +24,22 @@ def alignment_scores(adata: AnnData, label_key: str = keys.LABEL) -> pd.DataFram
     """For each aligned pair of labelled slices: plan accuracy, overlap, neighbour agreement, coverage and ceiling."""
     moves = pair_transforms(adata)
     table = [
-        {"a": a, "b": b} | _score(adata.obsp[keys.ALIGNMENT][in_a][:, in_b], xy[in_a], moves[a, b].apply(xy[in_b]), labels[in_a], labels[in_b])
+        {"a": a, "b": b}
+        | _score(
+            adata.obsp[keys.ALIGNMENT][in_a][:, in_b],
+            xy[in_a],
+            moves[a, b].apply(xy[in_b]),
+            labels[in_a],
+            labels[in_b],
+        )
         for a, b, in_a, in_b, xy, labels in _labelled_pairs(adata, label_key)
     ]
     return pd.DataFrame(table, columns=["a", "b", *_SCORES])
 
 
-def alignment_benchmark(adata: AnnData, label_key: str = keys.LABEL, *, max_spots: int = 5_000, rng: int = 0) -> pd.DataFrame:
+def alignment_benchmark(
+    adata: AnnData, label_key: str = keys.LABEL, *, max_spots: int = 5_000, rng: int = 0
+) -> pd.DataFrame:
     """`alignment_scores` for five methods, one row for each pair and method.
 
     "as given" matches each spot to the nearest without moving anything. "α = 0", "α = 1" and "PASTE" move all
@@ -38,21 +47,35 @@ def alignment_benchmark(adata: AnnData, label_key: str = keys.LABEL, *, max_spot
     one, methods see a random sample of any slice above `max_spots`.
     """
     parameters = stored(adata)["parameters"]
-    inputs = Inputs(*(parameters.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key")))
+    inputs = Inputs(
+        *(parameters.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key"))
+    )
     random, moves, table = np.random.default_rng(rng), pair_transforms(adata), []
-    for a, b, *sides, xy, labels in tqdm(list(_labelled_pairs(adata, label_key)), "Benchmarking", delay=2, leave=False):
+    for a, b, *sides, xy, labels in tqdm(
+        list(_labelled_pairs(adata, label_key)), "Benchmarking", delay=2, leave=False
+    ):
         in_a, in_b = (np.sort(random.permutation(spots)[:max_spots]) for spots in sides)
         first, second = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (None, None))
         known = labels[in_a], labels[in_b]
         nearest = points.kernel(xy[in_b], xy[in_a], np.inf, 1) / len(in_a)
         table.append({"a": a, "b": b, "method": "as given"} | _score(nearest, xy[in_a], xy[in_b], *known))
-        rigid = pair.Settings(0.1, inputs.cost, 1.0, False, moves[a, b].scale, bool(parameters["allow_mirror"]), rng)
-        results = spread(lambda settings, sides=(first, second): pair.align(*sides, settings), [replace(rigid, alpha=alpha) for alpha in _FULL_OVERLAP.values()])
+        rigid = pair.Settings(
+            0.1, inputs.cost, 1.0, False, moves[a, b].scale, bool(parameters["allow_mirror"]), rng
+        )
+        results = spread(
+            lambda settings, sides=(first, second): pair.align(*sides, settings),
+            [replace(rigid, alpha=alpha) for alpha in _FULL_OVERLAP.values()],
+        )
         for method, found in zip(_FULL_OVERLAP, results, strict=True):
-            table.append({"a": a, "b": b, "method": method} | _score(found.plan, xy[in_a], found.transform.apply(xy[in_b]), *known))
+            table.append(
+                {"a": a, "b": b, "method": method}
+                | _score(found.plan, xy[in_a], found.transform.apply(xy[in_b]), *known)
+            )
     table += alignment_scores(adata, label_key).assign(method="stkit").to_dict("records")
     order = {link: number for number, link in enumerate(moves)}
-    return pd.DataFrame(sorted(table, key=lambda row: order[row["a"], row["b"]]), columns=["a", "b", "method", *_SCORES])
+    return pd.DataFrame(
+        sorted(table, key=lambda row: order[row["a"], row["b"]]), columns=["a", "b", "method", *_SCORES]
+    )
 
 
 def _labelled_pairs(adata: AnnData, label_key: str) -> Iterator[tuple[Any, ...]]:
@@ -65,7 +88,9 @@ def _labelled_pairs(adata: AnnData, label_key: str) -> Iterator[tuple[Any, ...]]
             yield a, b, rows[a], rows[b], xy, labels
 
 
-def _score(plan: sparse.csr_matrix, xy_a: np.ndarray, moved_b: np.ndarray, *labels: np.ndarray) -> dict[str, float]:
+def _score(
+    plan: sparse.csr_matrix, xy_a: np.ndarray, moved_b: np.ndarray, *labels: np.ndarray
+) -> dict[str, float]:
     agreement = metrics.neighbour_agreement(xy_a, moved_b, *labels)
     scores = metrics.plan_accuracy(plan, *labels), plan.sum(), *agreement, metrics.accuracy_ceiling(*labels)
     return dict(zip(_SCORES, scores, strict=True))

@@ -47,7 +47,9 @@ def stack(
     if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}):
         align(adata, slice_key=slice_key)
     moves = transforms(adata)
-    places = np.column_stack([_access.positions(adata, keys.ALIGNED if warp else keys.RIGID), np.zeros(adata.n_obs)])
+    places = np.column_stack(
+        [_access.positions(adata, keys.ALIGNED if warp else keys.RIGID), np.zeros(adata.n_obs)]
+    )
     has_heights = bool(np.isfinite(heights).all())
     for spots, height in zip(rows.values(), heights if has_heights else range(len(rows)), strict=True):
         places[spots, 2] = height
@@ -56,7 +58,10 @@ def stack(
     factors = []
     for root, _ in stacks:
         members = [name for name, spots in rows.items() if adata.obs[keys.STACK].iloc[spots[0]] == root]
-        known = [_access.um_per_unit(adata, rows[name][0]) / _access.lookup(moves, name, "The alignment").scale for name in members]
+        known = [
+            _access.um_per_unit(adata, rows[name][0]) / _access.lookup(moves, name, "The alignment").scale
+            for name in members
+        ]
         factors.append(um_per_unit or next(filter(np.isfinite, known), np.nan))
     has_units = bool(np.isfinite(factors).all())
     edge = None
@@ -68,17 +73,27 @@ def stack(
         edge = (low if edge is None else edge) + np.array([1.5 * size.max(), 0])
 
     adata.obsm[key_added] = places
-    _access.record(adata)["stack"] = {"to_scale": has_heights and has_units, "has_z": has_heights, "has_units": has_units}
+    _access.record(adata)["stack"] = {
+        "to_scale": has_heights and has_units,
+        "has_z": has_heights,
+        "has_units": has_units,
+    }
     if not (has_heights and has_units):
         logger.info("The stack is not to scale: give %s.", "z" if has_units else "um_per_unit and z")
 
 
-def _heights(adata: AnnData, rows: dict[str, np.ndarray], z: Sequence[float] | Mapping[str, float] | None) -> np.ndarray:
+def _heights(
+    adata: AnnData, rows: dict[str, np.ndarray], z: Sequence[float] | Mapping[str, float] | None
+) -> np.ndarray:
     if z is None:
         if keys.SLICE_Z not in adata.obs:
             return np.full(len(rows), np.nan)
         return adata.obs[keys.SLICE_Z].to_numpy(float)[[spots[0] for spots in rows.values()]]
-    heights = np.array([_access.lookup(z, name, "z") for name in rows] if isinstance(z, Mapping) else z, dtype=float)
+    heights = np.array(
+        [_access.lookup(z, name, "z") for name in rows] if isinstance(z, Mapping) else z, dtype=float
+    )
     if heights.shape != (len(rows),) or not np.isfinite(heights).all():
-        raise InputError(f"z must hold one finite height for each of the {len(rows)} slices, but is {heights.tolist()}.")
+        raise InputError(
+            f"z must hold one finite height for each of the {len(rows)} slices, but is {heights.tolist()}."
+        )
     return heights

@@ -25,11 +25,17 @@ def transfer_labels(
     labels = pd.Categorical(_access.lookup(adata.obs, label_key, "obs").iloc[origin])
     known = np.flatnonzero(labels.codes >= 0)
     if not len(known):
-        raise InputError(f"Slice {source!r} has no labels in obs[{label_key!r}]. Name a labelled slice as `source`.")
+        raise InputError(
+            f"Slice {source!r} has no labels in obs[{label_key!r}]. Name a labelled slice as `source`."
+        )
     if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}):
         align(adata, slice_key=slice_key)
     pairs = stored(adata)["pairs"]
-    links = [(a, b) for a, b, used in zip(pairs["a"], pairs["b"], pairs["stacked"], strict=True) if used and a in rows and b in rows]
+    links = [
+        (a, b)
+        for a, b, used in zip(pairs["a"], pairs["b"], pairs["stacked"], strict=True)
+        if used and a in rows and b in rows
+    ]
     plans = adata.obsp[keys.ALIGNMENT] + adata.obsp[keys.ALIGNMENT].T
     xy = _access.positions(adata, keys.ALIGNED)
 
@@ -43,7 +49,9 @@ def transfer_labels(
         top = shares.max(axis=1).toarray().ravel()
         nearest = labels.codes[known][points.nearest(xy[origin[known]], xy[spots])[1][:, 0]]
         codes[spots] = np.where(top > 0, np.asarray(shares.argmax(axis=1)).ravel(), nearest)
-        confidence[spots] = top.clip(max=1) * (1 if name == source else adata.obs[keys.CONFIDENCE].to_numpy()[spots])
+        confidence[spots] = top.clip(max=1) * (
+            1 if name == source else adata.obs[keys.CONFIDENCE].to_numpy()[spots]
+        )
         for other in sorted({end for link in links if name in link for end in link} - seen):
             plan = plans[rows[other]][:, spots]
             received = np.asarray(plan.sum(axis=1))

@@ -37,7 +37,15 @@ class Cost:
 
         def fill(part: slice) -> None:
             left = np.ascontiguousarray(dense(self.left[rows[firsts[part]]]), dtype=np.float32)
-            _dots(left, right.indptr, right.indices, right.data, bounds[part.start : part.stop + 1], columns, products)
+            _dots(
+                left,
+                right.indptr,
+                right.indices,
+                right.data,
+                bounds[part.start : part.stop + 1],
+                columns,
+                products,
+            )
 
         spread(fill, blocks(len(firsts), _BLOCK_VALUES // right.shape[1] + 1))
         thin = np.einsum("ij,ij->i", self.thin_left[rows], self.thin_right[columns])
@@ -45,7 +53,9 @@ class Cost:
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Costs of every given row with every given column."""
-        costs = self.row[rows, None] + self.column[columns] - self.thin_left[rows] @ self.thin_right[columns].T
+        costs = (
+            self.row[rows, None] + self.column[columns] - self.thin_left[rows] @ self.thin_right[columns].T
+        )
         step = 16 * _BLOCK_VALUES // self.right.shape[1] + 1
         for across in blocks(len(columns), step):
             right = self.right[columns[across]].toarray()

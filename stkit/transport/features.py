@@ -11,9 +11,8 @@ from stkit.transport import points
 from stkit.transport.rows import dense, row_sums, scale_rows, with_data
 from stkit.transport.threads import spread
 
-N_FEATURES = 16
-_POOLS = 450
-F=dict(floor=.3,depth=1,pw=.5,target=1)
+N_FEATURES = 12
+_POOLS = 600
 _MAX_SITES = 6_000
 
 
@@ -45,45 +44,50 @@ class Sites:
         return self if n <= _MAX_SITES else self.pooled(int(_MAX_SITES * (n / _MAX_SITES) ** 0.25))
 
 
-def joint_features(xy: tuple[np.ndarray, np.ndarray], values: tuple[Any, Any], *, counts: bool) -> list[Sites]:
+def joint_features(
+    xy: tuple[np.ndarray, np.ndarray], values: tuple[Any, Any], *, counts: bool
+) -> list[Sites]:
     """Project both slices on the directions in which their neighbourhoods differ most, relative to noise.
 
     Slices are centred only to find those directions: their means may differ for real, as crops do.
     """
 
-    def prepare(side: int) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-        matrix, depth = _stabilise(values[side]) if counts else (values[side].astype(np.float32), None)
+    def prepare(side: int) -> tuple[Any, np.ndarray, np.ndarray]:
+        matrix = _stabilise(values[side]) if counts else values[side].astype(np.float32)
         n = matrix.shape[0]
-        mean = points.averager(points.group(xy[side], min(_POOLS, max(n // 3, 8)), rounds=1)).astype(np.float32)
+        mean = points.averager(points.group(xy[side], min(_POOLS, max(n // 3, 8)), rounds=1)).astype(
+            np.float32
+        )
         pools = dense(mean @ matrix)
         if sparse.issparse(matrix):
             squares = with_data(matrix, matrix.data**2).T @ np.full(n, 1 / n, dtype=np.float32)
             variance = np.maximum(squares - (np.diff(mean.indptr) / n @ pools) ** 2, 0)
         else:
             variance = matrix.var(axis=0)
-        return matrix, pools - pools.mean(axis=0), variance, np.zeros(n) if depth is None else depth
+        return matrix, pools - pools.mean(axis=0), variance
 
-    matrices, pools, variances, depths = zip(*spread(prepare, (0, 1)), strict=True)
+    matrices, pools, variances = zip(*spread(prepare, (0, 1)), strict=True)
     variance = variances[0] + variances[1]
-    gene_weights = ((variance + F['floor'] * variance.mean() + 1e-30)**-F['pw']).astype(np.float32)
-    loadings = _top_directions(np.vstack(pools) * gene_weights, N_FEATURES - 1) * gene_weights[:, None]
-    scores = spread(lambda matrix: matrix @ loadings, matrices)
-    features = [np.column_stack([score, depth]) for score, depth in zip(scores, depths, strict=True)]
-    spreads = np.sqrt((features[0].var(axis=0) + features[1].var(axis=0)) / 2)
+    gene_weights = (1 / np.sqrt(variance + 0.3 * variance.mean() + 1e-30)).astype(np.float32)
+    loadings = _top_directions(np.vstack(pools) * gene_weights, N_FEATURES) * gene_weights[:, None]
+    features = spread(lambda matrix: matrix @ loadings, matrices)
+    spreads = np.sqrt(sum(side.var(axis=0, dtype=float) for side in features) / 2)
     varies = spreads > 1e-4 * np.abs(np.vstack([side[:1000] for side in features])).max(axis=0) + 1e-12
-    varies[:-1] &= spreads[:-1] > 1e-3 * spreads[0]
+    varies &= spreads > 1e-3 * spreads[0]
     scaling = np.divide(1, spreads, out=np.zeros_like(spreads), where=varies)
-    return [Sites(place, (side - side.mean(axis=0)) * scaling) for place, side in zip(xy, features, strict=True)]
+    softened = (
+        2 * np.tanh((side - side.mean(axis=0, dtype=float)) * scaling / 2) for side in features
+    )  # against outliers
+    return [Sites(place, side) for place, side in zip(xy, softened, strict=True)]
 
 
-def _stabilise(counts: sparse.csr_matrix) -> tuple[sparse.csr_matrix, np.ndarray]:
-    """Log counts at the slice's own typical depth, and each spot's log depth."""
+def _stabilise(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Counts at one depth, logged so that only large ones are compressed."""
     totals = row_sums(counts)
     typical = np.median(totals[totals > 0]) if totals.any() else 1.0
-    relative = (totals + 0.1 * typical) / typical
-    scaled = scale_rows(counts, F['target'] / relative)
+    scaled = scale_rows(counts, 0.3 * typical / (totals + 0.1 * typical))
     np.log1p(scaled.data, out=scaled.data)
-    return scaled, np.log(relative)*F['depth']
+    return scaled
 
 
 def _top_directions(matrix: np.ndarray, count: int) -> np.ndarray:

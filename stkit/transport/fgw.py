@@ -47,7 +47,9 @@ def solve(
     for number in range(max_rounds):
         if len(tiles) != 1:
             tiles = split(problem, plan, number)
-        profiles = start if start and not number else geometry.Anchors.of(plan, problem.a, problem.b, _ANCHORS)
+        profiles = (
+            start if start and not number else geometry.Anchors.of(plan, problem.a, problem.b, _ANCHORS)
+        )
         plan, value, gain = _round(tiles, plan, profiles)
         # Anchors and tiles are redrawn every round, which leaves a floor under the gain.
         stalled = stalled + 1 if value > best * (1 - tolerance) else 0
@@ -64,7 +66,9 @@ def _round(
     # A lone tile keeps its costs for the next round. One of many works on a copy, which frees them.
     solved = spread(lambda tile: (tile if len(tiles) == 1 else copy(tile)).improve(plan, profiles), tiles)
     rows, columns, flows, values, gains = zip(*solved, strict=True)
-    improved = sparse.csr_matrix((np.concatenate(flows), (np.concatenate(rows), np.concatenate(columns))), plan.shape)
+    improved = sparse.csr_matrix(
+        (np.concatenate(flows), (np.concatenate(rows), np.concatenate(columns))), plan.shape
+    )
     return improved, sum(values), sum(gains)
 
 
@@ -83,10 +87,14 @@ def _first_plan(problem: Problem) -> sparse.csr_matrix:
     into_a = _share_out(entries.row, entries.data, labels_a, problem.supply)
     into_b = _share_out(entries.col, entries.data, labels_b, problem.demand)
     mass, (from_a, from_b) = _pair_off(into_a.data, into_b.data)
-    return sparse.csr_matrix((mass, (into_a.indices[from_a], into_b.indices[from_b])), (len(problem.a), len(problem.b)))
+    return sparse.csr_matrix(
+        (mass, (into_a.indices[from_a], into_b.indices[from_b])), (len(problem.a), len(problem.b))
+    )
 
 
-def _share_out(groups: np.ndarray, mass: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> sparse.csr_matrix:
+def _share_out(
+    groups: np.ndarray, mass: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> sparse.csr_matrix:
     """Entries × spots: split each coarse entry's mass among its group's spots, in proportion to their weights."""
     used = np.bincount(groups, mass, labels.max() + 1) / np.bincount(labels, weights)
     entries, spots = np.argsort(groups, kind="stable"), np.argsort(labels, kind="stable")
@@ -118,4 +126,7 @@ def solve_within(problem: Problem, plan: sparse.csr_matrix, **options: Any) -> S
     )
     solution = solve(inner, plan=plan[rows][:, columns], **options)
     entries = solution.plan.tocoo()
-    return replace(solution, plan=sparse.csr_matrix((entries.data, (rows[entries.row], columns[entries.col])), plan.shape))
+    return replace(
+        solution,
+        plan=sparse.csr_matrix((entries.data, (rows[entries.row], columns[entries.col])), plan.shape),
+    )

@@ -8,7 +8,6 @@ from scipy import ndimage, sparse
 from stkit.transport.features import Sites, whitener
 
 _MAX_CELLS = 400
-Q=dict(floor=.02,nu=.5,std=1,rho=1.5)
 
 
 class Field:
@@ -34,10 +33,14 @@ class Field:
         corner = place.astype(np.int32)
         x, y = (place - corner).astype(np.float32).T
         stride = int(self.shape[1])
-        columns = (corner[:, 0] * stride + corner[:, 1])[:, None] + np.array([0, 1, stride, stride + 1], np.int32)
+        columns = (corner[:, 0] * stride + corner[:, 1])[:, None] + np.array(
+            [0, 1, stride, stride + 1], np.int32
+        )
         weights = np.column_stack([(1 - x) * (1 - y), (1 - x) * y, x * (1 - y), x * y])
         starts = np.arange(0, weights.size + 1, 4, dtype=np.int32)
-        return sparse.csr_matrix((weights.ravel(), columns.ravel(), starts), (len(xy), int(self.shape.prod())))
+        return sparse.csr_matrix(
+            (weights.ravel(), columns.ravel(), starts), (len(xy), int(self.shape.prod()))
+        )
 
     def at(self, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Values (n × features), slopes (n × 2 × features), and how fully tissue covers each point."""
@@ -60,7 +63,9 @@ class Comparison:
     standards: list[tuple[np.ndarray, np.ndarray]]  # each slice's offset and factor
 
     @classmethod
-    def of(cls, field: Field, moved: np.ndarray, own: np.ndarray, trust: np.ndarray | float = 1.0) -> "Comparison":
+    def of(
+        cls, field: Field, moved: np.ndarray, own: np.ndarray, trust: np.ndarray | float = 1.0
+    ) -> "Comparison":
         """`trust` weights the sites in the standardisation."""
         under, slopes, cover = field.at(moved)
         weights = (cover * trust + 1e-9).astype(np.float32)
@@ -68,12 +73,18 @@ class Comparison:
         means = weights @ under, weights @ own
         under, own = under - means[0], own - means[1]
         scale_under, scale_own = (1 / np.sqrt(weights @ side**2 + 1e-3) for side in (under, own))
-        return cls(under * scale_under, own * scale_own, slopes * scale_under, cover, [(means[0], scale_under), (means[1], scale_own)])
+        return cls(
+            under * scale_under,
+            own * scale_own,
+            slopes * scale_under,
+            cover,
+            [(means[0], scale_under), (means[1], scale_own)],
+        )
 
     def directions(self, trust: np.ndarray | float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Directions of feature space in which the slices' difference has unit variance, and their correlation."""
         weights = self.cover * trust
-        white = whitener(self.under - self.own, weights, floor=Q['floor'])
+        white = whitener(self.under - self.own, weights, floor=0.02)
         both = (self.under + self.own) @ white.astype(np.float32)
         ratios, axes = np.linalg.eigh((both.T * weights) @ both / (weights.sum() + 1e-30))
         return white @ axes, np.clip((ratios - 1) / (ratios + 1), 0, 0.999)
@@ -81,7 +92,7 @@ class Comparison:
     def metric(self, trust: np.ndarray | float = 1.0) -> np.ndarray:
         """Maps differences to residuals of mean square 1, trusting most what the slices share best."""
         axes, correlations = self.directions(trust)
-        emphasis = correlations ** Q['rho']
+        emphasis = correlations**1.5
         return (axes * emphasis / np.sqrt((emphasis**2).mean() + 1e-12)).astype(np.float32)
 
     def residuals(self, metric: np.ndarray) -> np.ndarray:
@@ -93,11 +104,6 @@ class Comparison:
         return float(-0.5 * np.log1p(-(self.directions()[1] ** 2)).sum() * self.cover.sum())
 
 
-def misfit(residuals: np.ndarray) -> np.ndarray:
-    """Mean squared residual of each site: about 1 where the slices agree as usual."""
-    return (residuals**2).mean(axis=1)
-
-
 def robust_weights(residuals: np.ndarray) -> np.ndarray:
     """Student-t weights, which keep damage and regions found in one slice only from pulling the fit."""
-    return (1+Q['nu']) / (Q['nu'] + misfit(residuals))
+    return 3 / (2 + (residuals**2).mean(axis=1))

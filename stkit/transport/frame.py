@@ -29,7 +29,9 @@ class Framed:
         fingerprints = np.asarray(values @ probe, dtype=np.float64) + 1e-9 * np.round(radii, 4)
 
         def pick(reach: np.ndarray) -> np.ndarray:
-            return centred[np.argmax(np.where(reach >= 0.618 * np.quantile(reach, 0.9), fingerprints, -np.inf))]
+            return centred[
+                np.argmax(np.where(reach >= 0.618 * np.quantile(reach, 0.9), fingerprints, -np.inf))
+            ]
 
         ahead = pick(radii + 1e-9) if np.quantile(radii, 0.9) > 0 else centred[radii.argmax()]
         ahead = ahead / np.linalg.norm(ahead)
@@ -40,8 +42,3 @@ class Framed:
         rows = rows[points.spatial_order(own[rows])]
         frame = Transform.similarity(axes / unit, -axes @ middle / unit)
         return cls(own[rows], values[rows], weights[rows] / weights.sum(), rows, frame)
-
-    @property
-    def is_grid(self) -> bool:
-        """Whether the spots are as evenly spaced as an array's."""
-        return points.pitch(self.xy) < 1.2

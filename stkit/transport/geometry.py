@@ -54,7 +54,9 @@ class Anchors:
         return _profile(a, places[0], places[1], weights), _profile(b, places[2], places[3], weights)
 
 
-def _entries(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+def _entries(
+    plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, limit: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Both ends and the mass of a plan's entries, or of an even sample of `limit` of them."""
     entries = plan.tocoo()
     rows, columns, mass = entries.row, entries.col, entries.data

@@ -109,7 +109,9 @@ def align(
     a, b, sites = _prepare(first, second)
     scale = settings.scale or float(np.nan_to_num(second.um_per_unit / first.um_per_unit, nan=1.0))
     given = a.frame @ Transform.similarity(scale * np.eye(2)) @ b.frame.inverse()
-    prior = Prior(given, settings.scale is None, settings.allow_mirror, a.is_grid and b.is_grid)
+    prior = Prior(
+        given, settings.scale is None, settings.allow_mirror, points.is_grid(a.xy) and points.is_grid(b.xy)
+    )
     if landmarks is not None:
         prior = replace(prior, landmarks=np.array([a.frame.apply(landmarks[0]), b.frame.apply(landmarks[1])]))
     if start is not None:
@@ -119,7 +121,9 @@ def align(
     transform = registration.transform
 
     cost = expression_cost(a.values, b.values, settings.cost, counts=first.is_counts)
-    problem = Problem(a.xy, b.xy * transform.scale, cost, a.weights, b.weights, settings.alpha, settings.overlap or 1.0)
+    problem = Problem(
+        a.xy, b.xy * transform.scale, cost, a.weights, b.weights, settings.alpha, settings.overlap or 1.0
+    )
     context = Context.of(sites, (a.xy, b.xy), transform, smoothing(*sites, transform.scale, prior.on_grids))
     if settings.overlap is None:
         solution = _solve_in_overlap(replace(problem, b=transform.apply(b.xy)), cost, context)
@@ -128,10 +132,16 @@ def align(
     plan = solution.plan
     if plan.nnz > 2 and not transform.warps and (settings.overlap is None or problem.mass > 0.2):
         mirror = transform.mirrored if settings.overlap is None else prior.mirror
-        scale_fit = None if registration.rescaled and not prior.on_grids and settings.overlap is None else transform.scale
+        scale_fit = (
+            None
+            if registration.rescaled and not prior.on_grids and settings.overlap is None
+            else transform.scale
+        )
         transform = _fit_to_plan(plan, a.xy, b.xy, mirror, scale_fit, robust=settings.overlap is None)
 
-    verdict, reason = registration.judge(transform, max(np.mean(plan.getnnz(axis=axis) > 0) for axis in (0, 1)))
+    verdict, reason = registration.judge(
+        transform, max(np.mean(plan.getnnz(axis=axis) > 0) for axis in (0, 1))
+    )
     confidence_a, confidence_b = (_TRUST[verdict] * side for side in context.confidence(plan))
     entries = plan.tocoo()
     return PairAlignment(
@@ -151,7 +161,12 @@ def align(
 def refit(first: Slice, second: Slice, start: Transform, *, warp: bool) -> tuple[Transform, float]:
     """Improve a nearly right transform, with no search and no plan. Also returns how well the slices agree."""
     a, b, sites = _prepare(first, second)
-    fitted, agreement = refine(*sites, a.frame @ start @ b.frame.inverse(), warp=warp, on_grids=a.is_grid and b.is_grid)
+    fitted, agreement = refine(
+        *sites,
+        a.frame @ start @ b.frame.inverse(),
+        warp=warp,
+        on_grids=points.is_grid(a.xy) and points.is_grid(b.xy),
+    )
     return a.frame.inverse() @ fitted @ b.frame, agreement
 
 
@@ -176,35 +191,55 @@ def _solve_in_overlap(problem: Problem, cost: costs.Cost, context: Context) -> f
     if not soft.nnz:
         return fgw.Solution(soft, True)
     # Context varies smoothly, so it never calls for far pairs.
-    guided = replace(problem, cost=context.added_to(cost), known_local=problem.is_local)
+    guided = replace(problem, cost=context.added_to(cost, problem.a, problem.b), known_local=problem.is_local)
     return fgw.solve_within(guided, soft, tolerance=2e-3)
 
 
 def _solve_given_mass(
-    problem: Problem, xy: np.ndarray, registration: Registration, prior: Prior, start: sparse.csr_matrix | None
+    problem: Problem,
+    xy: np.ndarray,
+    registration: Registration,
+    prior: Prior,
+    start: sparse.csr_matrix | None,
 ) -> fgw.Solution:
     transform = registration.transform
     if problem.mass < 1:
         # A larger second slice gets as much mass for each unit of area as the first.
         areas = [len(side) * points.pitch(side) ** 2 for side in (problem.a, problem.b)]
-        problem = replace(problem, demand=problem.demand * max(1, areas[1] / areas[0] if areas[1] > 1.1 * areas[0] else 1))
+        problem = replace(
+            problem, demand=problem.demand * max(1, areas[1] / areas[0] if areas[1] > 1.1 * areas[0] else 1)
+        )
     if start is not None:
         posed = replace(problem, b=(transform if transform.warps else prior.start or transform).apply(xy))
-        return fgw.solve(posed, geometry.Anchors.of(start * (problem.mass / start.sum()), posed.a, posed.b, 400))
+        return fgw.solve(
+            posed, geometry.Anchors.of(start * (problem.mass / start.sum()), posed.a, posed.b, 400)
+        )
     if transform.warps or registration.guided:
         return fgw.solve(replace(problem, b=transform.apply(xy)))
     unscale = Transform.similarity(np.eye(2) / transform.scale)
-    poses = [fit @ unscale for fit in (transform, *registration.rivals[:2]) if np.isclose(fit.scale, transform.scale)]
+    poses = [
+        fit @ unscale
+        for fit in (transform, *registration.rivals[:2])
+        if np.isclose(fit.scale, transform.scale)
+    ]
     return solve_from_best(problem, poses, prior.mirror, loyalty=0.008 if registration.ambiguous else 0.0)
 
 
 def _fit_to_plan(
-    plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, mirror: bool | None, scale: float | None, *, robust: bool = False
+    plan: sparse.csr_matrix,
+    a: np.ndarray,
+    b: np.ndarray,
+    mirror: bool | None,
+    scale: float | None,
+    *,
+    robust: bool = False,
 ) -> Transform:
     """Weighted Procrustes. The robust form ignores the few partners that lie far apart."""
     entries = plan.tocoo()
     source, target, weights = b[entries.col], a[entries.row], entries.data
     for _ in range(4 if robust else 0):
-        errors = ((procrustes(source, target, weights, mirror=mirror, scale=scale).apply(source) - target) ** 2).sum(axis=1)
+        errors = (
+            (procrustes(source, target, weights, mirror=mirror, scale=scale).apply(source) - target) ** 2
+        ).sum(axis=1)
         weights = entries.data / (1 + errors / (4 * np.average(errors, weights=weights) + 1e-12)) ** 2
     return procrustes(source, target, weights, mirror=mirror, scale=scale)

@@ -28,6 +28,12 @@ def pitch(points: np.ndarray) -> float:
     return float(typical * np.sqrt(2 * np.pi / distances.shape[1])) or spacing(points)
 
 
+def is_grid(points: np.ndarray) -> bool:
+    """Whether the points are as evenly spaced as an array's."""
+    distances = nearest(points, points[:: 1 + len(points) // 500], 3)[0]
+    return bool(np.median(distances[:, -1]) < 1.15 * np.median(distances[:, min(1, len(points) - 1)]))
+
+
 def spatial_order(points: np.ndarray) -> np.ndarray:
     """An order of the rows in which neighbours mostly follow each other."""
     return cKDTree(points, leafsize=2).indices

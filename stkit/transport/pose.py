@@ -36,7 +36,9 @@ class Search:
         return float(self.scores[0] / self.chance.mean())
 
 
-def search(a: Sites, b: Sites, scale: float, upright: np.ndarray, mirrors: list[bool], rng: np.random.Generator) -> Search:
+def search(
+    a: Sites, b: Sites, scale: float, upright: np.ndarray, mirrors: list[bool], rng: np.random.Generator
+) -> Search:
     """Find poses of `b`, times `scale`, on `a`. `upright` is the orthogonal map that keeps `b` as it was given."""
     side = max(np.sqrt(np.sqrt(a.area * b.area) * scale / _REGIONS), a.pitch, b.pitch * scale)
     side = max(side, np.sqrt(max(a.area, b.area * scale**2) / (4 * _REGIONS)))
@@ -49,12 +51,20 @@ def search(a: Sites, b: Sites, scale: float, upright: np.ndarray, mirrors: list[
     votes = np.ones((len(at_a), len(at_b), _LANES), dtype=np.float32)
     votes[:, :, 1:] = _unit(detail_b @ white) @ versions.transpose(1, 2, 0)
 
-    turns = [rotation(2 * np.pi * step / _ANGLES, mirror=mirror) for mirror in mirrors for step in range(_ANGLES)]
+    turns = [
+        rotation(2 * np.pi * step / _ANGLES, mirror=mirror) for mirror in mirrors for step in range(_ANGLES)
+    ]
     linears = np.array([*turns, upright])
     # Cells grow if stray regions or a very thin tissue would make the grid huge.
     reach = sum(np.hypot(*places.T).max() for places in (at_a, at_b))
     cell = max(1.0, reach / 80)
-    scores, shifts = _vote(at_a / cell, at_b @ linears.transpose(0, 2, 1) / cell, votes, int(reach / cell) + 2, _SMALL_OVERLAP * min(votes.shape[:2]))
+    scores, shifts = _vote(
+        at_a / cell,
+        at_b @ linears.transpose(0, 2, 1) / cell,
+        votes,
+        int(reach / cell) + 2,
+        _SMALL_OVERLAP * min(votes.shape[:2]),
+    )
 
     def pose(index: int) -> Transform:
         linear = scale * linears[index]
@@ -63,7 +73,12 @@ def search(a: Sites, b: Sites, scale: float, upright: np.ndarray, mirrors: list[
     around = scores[:-1, 1].reshape(len(mirrors), _ANGLES)
     is_peak = np.all([around >= np.roll(around, step, axis=1) for step in (-2, -1, 1, 2)], axis=0).ravel()
     peaks = [int(index) for index in np.argsort(-scores[:-1, 1], kind="stable") if is_peak[index]][:8]
-    return Search([pose(index) for index in peaks], scores[peaks, 1].tolist(), pose(-1), scores[:-1, 2:].max(axis=0) + 1e-6)
+    return Search(
+        [pose(index) for index in peaks],
+        scores[peaks, 1].tolist(),
+        pose(-1),
+        scores[:-1, 2:].max(axis=0) + 1e-6,
+    )
 
 
 def _detail(xy: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -88,7 +103,9 @@ def _unit(features: np.ndarray) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True, fastmath=True)
-def _vote(a: np.ndarray, turned: np.ndarray, votes: np.ndarray, reach: int, prior: float) -> tuple[np.ndarray, np.ndarray]:
+def _vote(
+    a: np.ndarray, turned: np.ndarray, votes: np.ndarray, reach: int, prior: float
+) -> tuple[np.ndarray, np.ndarray]:
     """For each turn of b: each lane's best sum of votes over the root of their number, and the real lane's shift."""
     width = 2 * reach + 1
     scores = np.zeros((len(turned), _LANES), np.float32)

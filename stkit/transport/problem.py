@@ -46,7 +46,11 @@ class Problem:
     def cost_block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if not isinstance(self.cost, np.ndarray):
             return self.cost.block(*self._in_cost(rows, columns))
-        return self.cost if self.cost.shape == (len(rows), len(columns)) else self.cost_on(*np.ix_(rows, columns))
+        return (
+            self.cost
+            if self.cost.shape == (len(rows), len(columns))
+            else self.cost_on(*np.ix_(rows, columns))
+        )
 
     def _in_cost(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows, columns) if self.spots is None else (self.spots[0][rows], self.spots[1][columns])
@@ -58,7 +62,9 @@ class Problem:
             return False
         if self.known_local:
             return True
-        sample = self.cost_block(*(np.linspace(0, len(side) - 1, 48).astype(int) for side in (self.a, self.b)))
+        sample = self.cost_block(
+            *(np.linspace(0, len(side) - 1, 48).astype(int) for side in (self.a, self.b))
+        )
         contrast = (sample - sample.mean(axis=0) - sample.mean(axis=1, keepdims=True)).std()
         return bool((1 - self.alpha) * contrast <= 8 * self.alpha * points.pitch(self.a) ** 2)
 
@@ -78,4 +84,6 @@ class Problem:
         else:
             cost = self.cost.pooled(mean_a, mean_b)
         supply, demand = np.bincount(labels_a, self.supply), np.bincount(labels_b, self.demand)
-        return Problem(mean_a @ self.a, mean_b @ self.b, cost, supply, demand, self.alpha if expression else 1, self.mass)
+        return Problem(
+            mean_a @ self.a, mean_b @ self.b, cost, supply, demand, self.alpha if expression else 1, self.mass
+        )

@@ -10,11 +10,11 @@ from stkit.transport.features import Sites
 from stkit.transport.field import Comparison, Field, robust_weights
 from stkit.transport.transform import Lattice, Transform, rotation
 
-_STIFFNESSES = (5e4, 1.5e4, 5e3, 1.5e3, 500, 150, 50)
+# From stiff to soft, with the held-out gain, in standard errors, that each step needs. 4,000 is the usual one.
+_STIFFNESSES = {3e4: 0.0, 4e3: -1.5, 700: 3.0, 120: 3.0}
 _PATCH = 36  # sites in a patch that is held out, or tested, as one
-_OVERSTEP = 1.5  # noise in the slopes inflates the curvature, which makes plain steps too short
+_OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
 _LANDMARK_SHARE = 0.2  # of all the expression's pull
-P=dict(steps=3,final=6,next=.5)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Target:
     width: float
 
     @classmethod
-    def of(cls, a: Sites, b: Sites, scale: float, width: float, landmarks: np.ndarray | None = None) -> "Target":
+    def of(
+        cls, a: Sites, b: Sites, scale: float, width: float, landmarks: np.ndarray | None = None
+    ) -> "Target":
         """`width` is in the first slice's units. Sites closer than that add nothing, so they are thinned."""
         step = max(1, min(int((width / scale / b.pitch) ** 2), len(b.xy) // 200))
         xy = b.xy[points.spatial_order(b.xy)[::step]]
@@ -56,7 +58,9 @@ class Target:
     def subset(self, kept: np.ndarray) -> "Target":
         return replace(self, xy=self.xy[kept], features=self.features[kept], goals=self.goals[kept])
 
-    def pulls(self, moved: np.ndarray, trust: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def pulls(
+        self, moved: np.ndarray, trust: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each site's 2 × 2 curvature and gradient of the misfit with respect to its place, and new weights."""
         comparison = Comparison.of(self.field, moved, self.features, trust)
         metric = comparison.metric(trust)
@@ -64,10 +68,16 @@ class Target:
         trust = robust_weights(residuals)
         slopes = (comparison.slopes.reshape(-1, len(metric)) @ metric).reshape(len(moved), 2, -1)
         weighted = slopes * (comparison.cover * trust)[:, None, None]
-        curvature, gradient = np.einsum("nak,nbk->nab", weighted, slopes), np.einsum("nak,nk->na", weighted, residuals)
+        curvature, gradient = (
+            np.einsum("nak,nbk->nab", weighted, slopes),
+            np.einsum("nak,nk->na", weighted, residuals),
+        )
         if (pinned := ~np.isnan(self.goals[:, 0])).any():
             strength = _LANDMARK_SHARE * (np.einsum("naa->", curvature) + 1e-6) / pinned.sum()
-            curvature[pinned], gradient[pinned] = strength * np.eye(2), strength * (moved - self.goals)[pinned]
+            curvature[pinned], gradient[pinned] = (
+                strength * np.eye(2),
+                strength * (moved - self.goals)[pinned],
+            )
         return curvature, gradient, trust
 
     def improvement(self, old: np.ndarray, new: np.ndarray) -> float:
@@ -87,33 +97,37 @@ def fit_pose(target: Target, pose: Transform, *, free_scale: bool = False, steps
     return _descend(target, no_basis, (pose, np.empty((2, 0))), 0.0, steps, free_scale)[0]
 
 
-def fit_warp(target: Target, pose: Transform, *, proof: float) -> Transform:
-    """Add the warp that best predicts held-out patches of tissue.
+def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
+    """Add a warp, fitted on `target` and polished on `fine`, unless held-out patches of tissue speak against it.
 
-    It softens for as long as that helps. Unless it beats `pose` by `proof` standard errors, there is no warp.
+    Its stiffness is the usual one unless those patches clearly call for another.
     """
     lattice = Lattice.around(target.xy)
     basis = lattice.basis(target.xy)
     order = np.argsort(points.spatial_order(points.averager(target.patches) @ target.xy))
     halves = order[target.patches] % 2 == 0
     pinned = ~np.isnan(target.goals[:, 0])
-    folds = [(pose, np.zeros((2, basis.shape[1])))] * 2
-    rigid_places = best_places = pose.apply(target.xy)
-    best = None
-    for stiffness in _STIFFNESSES:
+    unbent = pose, np.zeros((2, basis.shape[1]))
+    folds = [unbent, unbent]
+    chosen, chosen_places, start = np.inf, target.xy, unbent
+    for stiffness, proof in _STIFFNESSES.items():
         places = np.empty_like(target.xy)
         for number, held_out in enumerate((halves, ~halves)):
             kept = ~held_out | pinned
-            fit = folds[number] = _descend(target.subset(kept), basis[kept], folds[number], stiffness / 2, P['steps'])
+            share = kept.sum() / len(fine.xy)
+            fit = folds[number] = _descend(
+                target.subset(kept), basis[kept], folds[number], stiffness * share, 4
+            )
             places[held_out] = fit[0].apply(target.xy[held_out] + basis[held_out] @ fit[1].T)
-        if target.improvement(best_places, places) > P['next']:
-            best_places, best = places, (folds[0], stiffness)
-        elif best or stiffness < 5e3:
+        if chosen < np.inf and target.improvement(chosen_places, places) < proof:
             break
-    if best is None or target.improvement(rigid_places, best_places) < proof:
+        chosen, chosen_places, start = stiffness, places, folds[0]
+    if target.improvement(pose.apply(target.xy), chosen_places) < -1:  # `pose` has seen these patches
         return pose
-    pose, weights = _descend(target, basis, *best, P['final'])
-    return pose @ lattice.warp(weights)
+    fit = _descend(target, basis, start, chosen * len(target.xy) / len(fine.xy), 6)
+    bent, weights = _descend(fine, lattice.basis(fine.xy), fit, chosen, 10)
+    is_slight = (basis @ weights.T).std(axis=0).max() * bent.scale < 0.05 * fine.width
+    return pose if is_slight else bent @ lattice.warp(weights)
 
 
 def _descend(
@@ -151,7 +165,9 @@ def _descend(
         damping = 1e-3 * np.trace(rigid) / n_rigid + 1e-12
         change = -_OVERSTEP * np.linalg.solve(normal + np.diag(np.where(prior > 0, prior, damping)), slope)
         weights = weights + change[n_rigid:].reshape(2, -1)
-        turn = rotation(change[2] / radius) * (np.exp(np.clip(change[3] / radius, -0.1, 0.1)) if free_scale else 1)
+        turn = rotation(change[2] / radius) * (
+            np.exp(np.clip(change[3] / radius, -0.1, 0.1)) if free_scale else 1
+        )
         pose = pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
         if not n_modes and np.abs(change).max() * pose.scale < 0.01 * target.width:
             break

@@ -15,11 +15,12 @@ from stkit.transport.transform import Transform, procrustes
 Verdict = Literal["good", "doubtful", "no match"]
 
 # Evidence is the best pose's score as a multiple of what look-alike tissues reach.
+_SAME_OUTLINE = 0.03
+_SURE = 2.4
 _GOOD = 1.6
 _CHANCE = 1.3
 _CLEARLY = 1.15  # how much better another scale must fit than the given one
 _TIE = 0.8  # share of the best pose's information above which another may fit as well
-W=dict(grid=.75,cell=1.2)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ class Registration:
         if self.evidence < _GOOD:
             return "doubtful", "The slices agree only a little better than unrelated tissues do by chance."
         if self.ambiguous:
-            return "doubtful", "The tissue is symmetric: two poses fit about equally. The one nearest the given orientation stands."
+            return (
+                "doubtful",
+                "The tissue is symmetric: two poses fit about equally. The one nearest the given orientation stands.",
+            )
         if overlap < 0.1:
             return "doubtful", "Under a tenth of either slice is matched."
         return "good", "The slices agree far better than unrelated tissues do by chance."
@@ -72,29 +76,45 @@ class Registration:
 def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Generator) -> Registration:
     """Find the transform of `b` onto `a`."""
     found, evidence = _search_scales(a, b, prior, rng)
-    starts = [start for start, score in zip(found.poses, found.scores, strict=True) if score > 0.6 * found.scores[0]][:5]
+    starts = [
+        start for start, score in zip(found.poses, found.scores, strict=True) if score > 0.6 * found.scores[0]
+    ][:5]
     guides = _guides(prior, found.upright.scale)
     scale = (guides or starts)[0].scale
     coarse = _target(a, b, scale, 600, prior.landmarks, prior.on_grids)
-    fitted = sorted((fit_pose(coarse, start) for start in guides or starts), key=coarse.information, reverse=True)
+    fitted = sorted(
+        (fit_pose(coarse, start) for start in guides or starts), key=coarse.information, reverse=True
+    )
     best, rivals, ambiguous = fitted[0], fitted[1:], False
     fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
 
     if evidence < _CHANCE:
-        best = guides[0] if guides else fit_outline(a.xy, b.xy, found.upright, turn=False) or best
+        best = guides[0] if guides else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
     else:
-        if prior.free_scale:
-            best = _settle_scale(coarse, fine, best, prior)
         if not guides:
             best, ambiguous = _break_ties(coarse, best, rivals, found.upright, prior)
-        best = fit_pose(fine, best, steps=5)
-        best, outlines_coincide = (best, False) if guides else _prefer_outline(a, b, fine, best, prior, ambiguous)
-        if warp:
-            best = fit_warp(fine, best, proof=5.5 if outlines_coincide else 2.0)
+        # The less expression can fix the pose, the more it must show to overrule outlines that coincide.
+        unsure = ambiguous or evidence < _SURE
+        proof = 6.5 if unsure else 3.0
+        placed = fit_pose(fine, best, steps=5)
+        outlined = None if guides else _by_outline(a, b, fine, placed, fitted, prior, proof, ambiguous)
+        if outlined:
+            ambiguous |= outlined.mirrored != best.mirrored
+        elif prior.free_scale:
+            settled = _settle_scale(a, b, coarse, best, prior)
+            if settled is not best:
+                placed = fit_pose(
+                    fine, settled, free_scale=not np.isclose(settled.scale, [prior.given.scale, 1.0]).any()
+                )
+        best = outlined or placed
+        if warp and not (outlined and unsure):
+            best = _bend(a, b, fine, best, prior.landmarks)
     unguided = fit_pose(coarse, starts[0]) if guides else best
     rescaled = not np.isclose(best.scale, prior.given.scale, rtol=1e-6, atol=0)
     guided = prior.landmarks is not None
-    return Registration(best, rivals, evidence, ambiguous, rescaled, guided, coarse.information(unguided), coarse)
+    return Registration(
+        best, rivals, evidence, ambiguous, rescaled, guided, coarse.information(unguided), coarse
+    )
 
 
 def refine(a: Sites, b: Sites, start: Transform, *, warp: bool, on_grids: bool) -> tuple[Transform, float]:
@@ -102,16 +122,18 @@ def refine(a: Sites, b: Sites, start: Transform, *, warp: bool, on_grids: bool) 
     coarse, fine = (_target(a, b, start.scale, n_sites, None, on_grids) for n_sites in (600, np.inf))
     best = fit_pose(fine, fit_pose(coarse, start), steps=5)
     if warp:
-        best = fit_warp(fine, best, proof=2.0)
+        best = _bend(a, b, fine, best, None)
     return best, coarse.agreement(best)
 
 
 def smoothing(a: Sites, b: Sites, scale: float, on_grids: bool) -> float:
     """The narrowest kernel that leaves no holes between sites, in the first slice's units."""
-    return max(a.pitch, b.pitch * scale) * (W['grid'] if on_grids else W['cell'])
+    return max(a.pitch, b.pitch * scale) * (0.75 if on_grids else 1.2)
 
 
-def _target(a: Sites, b: Sites, scale: float, n_sites: float, landmarks: np.ndarray | None, on_grids: bool) -> Target:
+def _target(
+    a: Sites, b: Sites, scale: float, n_sites: float, landmarks: np.ndarray | None, on_grids: bool
+) -> Target:
     width = max(smoothing(a, b, scale, on_grids), np.sqrt(min(a.area, b.area * scale**2) / n_sites))
     return Target.of(a, b, scale, width, landmarks)
 
@@ -124,11 +146,17 @@ def _guides(prior: Prior, scale: float) -> list[Transform]:
     hands = [prior.given.mirrored, not prior.given.mirrored][: 1 + prior.allow_mirror]
     fits = [procrustes(source, goal, mirror=hand, scale=None) for hand in hands]
     errors = np.array([np.linalg.norm(fit.apply(source) - goal) for fit in fits])
-    possible = errors <= errors.min() + 0.1 * np.linalg.norm(goal - goal.mean(axis=0))  # in line, both hands fit
+    possible = errors <= errors.min() + 0.1 * np.linalg.norm(
+        goal - goal.mean(axis=0)
+    )  # in line, both hands fit
     implied = fits[errors.argmin()].scale
     if prior.free_scale and abs(np.log(implied / scale)) > 0.1:
         scale = implied
-    return [procrustes(source, goal, mirror=hand, scale=scale) for hand, ok in zip(hands, possible, strict=True) if ok]
+    return [
+        procrustes(source, goal, mirror=hand, scale=scale)
+        for hand, ok in zip(hands, possible, strict=True)
+        if ok
+    ]
 
 
 def _search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) -> tuple[pose.Search, float]:
@@ -144,7 +172,9 @@ def _search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) -
         for scale in scales:
             if all(abs(np.log(scale / tried)) > 0.1 for tried in [*searches, *new]):
                 new.append(scale)
-        results = spread(lambda scale: pose.search(a, b, scale, upright, mirrors, np.random.default_rng(seed)), new)
+        results = spread(
+            lambda scale: pose.search(a, b, scale, upright, mirrors, np.random.default_rng(seed)), new
+        )
         searches.update(zip(new, results, strict=True))
 
     if not prior.free_scale:
@@ -163,35 +193,51 @@ def _search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) -
     return best, best.evidence / chance
 
 
-def _settle_scale(coarse: Target, fine: Target, fitted: Transform, prior: Prior) -> Transform:
+def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndarray | None) -> Transform:
+    return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid)
+
+
+def _settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: Prior) -> Transform:
     """Let the scale go free, and keep the result only where it clearly beats the given scale or equal spacing."""
-    free = fit_pose(coarse, fitted, free_scale=True)
+    free, given = fit_pose(target, fitted, free_scale=True), prior.given.scale
 
     def at(scale: float) -> Transform:
-        middle = coarse.xy.mean(axis=0)
+        if np.isclose(scale, fitted.scale):
+            return fitted
         growth = scale / free.scale
-        return fit_pose(coarse, free @ Transform.similarity(growth * np.eye(2), middle * (1 - growth)), steps=4)
+        grown = Transform.similarity(growth * np.eye(2), target.xy.mean(axis=0) * (1 - growth))
+        return fit_pose(target, free @ grown, steps=4)
 
-    off_given, off_equal = abs(np.log(free.scale / prior.given.scale)), abs(np.log(free.scale))
-    if prior.on_grids and abs(np.log(prior.given.scale)) > 0.02 and off_equal < 0.12:
-        # Two grids of one platform have exactly the same spacing, which expression only approaches.
-        equal = at(1.0)
-        if coarse.information(equal) * _CLEARLY > coarse.information(free) and off_given > 0.3 * off_equal:
+    def holds(option: Transform) -> bool:
+        near = abs(np.log(free.scale / option.scale))
+        if near < 0.025 or near > 0.2:
+            return bool(near < 0.025)
+        if target.information(free) < _CLEARLY * target.information(option):
+            return True
+        return near < 0.1 and target.improvement(option.apply(target.xy), free.apply(target.xy)) < 3
+
+    # Two grids of one platform have exactly the same spacing, which expression only approaches.
+    if (
+        prior.on_grids
+        and min(abs(np.log([given, given * b.pitch / a.pitch]))) > 0.025
+        and holds(equal := at(1.0))
+    ):
+        if _CLEARLY * target.information(equal) > target.information(at(given)):
             return equal
-    if off_given < 0.2:
-        as_given = fitted if fitted.scale == prior.given.scale else at(prior.given.scale)
-        if off_given < 0.03 or coarse.information(free) < _CLEARLY * coarse.information(as_given):
-            return as_given
-    return fit_pose(fine, free, free_scale=True)
+    return as_given if holds(as_given := at(given)) else free
 
 
 def _apart(target: Target, one: Transform, other: Transform) -> bool:
     """Whether two poses are different answers rather than one answer twice."""
     gap = np.linalg.norm(one.apply(target.xy) - other.apply(target.xy), axis=1).mean()
-    return bool(one.mirrored != other.mirrored or gap > 0.15 * one.scale * np.linalg.norm(target.xy.std(axis=0)))
+    return bool(
+        one.mirrored != other.mirrored or gap > 0.15 * one.scale * np.linalg.norm(target.xy.std(axis=0))
+    )
 
 
-def _break_ties(target: Target, best: Transform, rivals: list[Transform], upright: Transform, prior: Prior) -> tuple[Transform, bool]:
+def _break_ties(
+    target: Target, best: Transform, rivals: list[Transform], upright: Transform, prior: Prior
+) -> tuple[Transform, bool]:
     """Among poses that fit about equally, prefer the given orientation, and failing that the given side up."""
 
     def ties(rival: Transform, proof: float) -> bool:
@@ -207,16 +253,26 @@ def _break_ties(target: Target, best: Transform, rivals: list[Transform], uprigh
     return best, len(tied) > 1
 
 
-def _prefer_outline(a: Sites, b: Sites, target: Target, fitted: Transform, prior: Prior, ambiguous: bool) -> tuple[Transform, bool]:
+def _by_outline(
+    a: Sites,
+    b: Sites,
+    target: Target,
+    fitted: Transform,
+    rivals: list[Transform],
+    prior: Prior,
+    proof: float,
+    ambiguous: bool,
+) -> Transform | None:
     """Where outlines coincide and expression does not object, they place a slice more surely than noisy genes."""
-    options = [fit_outline(a.xy, b.xy, fitted)]
+    options = [fit_outline(a.xy, b.xy, start) for start in [fitted, *rivals]]
     if ambiguous and not _apart(target, fitted, given := _shifted_like(prior.given, fitted, b.xy)):
         options.insert(0, fit_outline(a.xy, b.xy, given, turn=False))
-    for option in filter(None, options):
-        fits = target.information(option) > 0.7 * target.information(fitted)
-        if fits and target.improvement(option.apply(target.xy), fitted.apply(target.xy)) < 3.5:
-            return option, True
-    return fitted, False
+    chosen, to_beat = None, _SAME_OUTLINE
+    for option, gap in options:
+        fits = gap < to_beat and target.information(option) > 0.7 * target.information(fitted)
+        if fits and target.improvement(option.apply(target.xy), fitted.apply(target.xy)) < proof:
+            chosen, to_beat = option, 0.7 * gap - 0.005
+    return chosen
 
 
 def _shifted_like(orientation: Transform, placed: Transform, xy: np.ndarray) -> Transform:

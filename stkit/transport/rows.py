@@ -16,7 +16,9 @@ def row_sums(values: sparse.csr_matrix, data: np.ndarray | None = None) -> np.nd
     sums = np.zeros(values.shape[0])
     filled = np.diff(values.indptr) > 0
     if values.nnz:
-        sums[filled] = np.add.reduceat(values.data if data is None else data, values.indptr[:-1][filled], dtype=float)
+        sums[filled] = np.add.reduceat(
+            values.data if data is None else data, values.indptr[:-1][filled], dtype=float
+        )
     return sums
 
 

@@ -59,7 +59,9 @@ def place(
         refits = dict(zip(wanted, refit(list(zip(wanted, starts, strict=True))), strict=True))
         transforms = _chain(samples, pairs, parents, {k: (key, refits[key, k]) for k, key in keys.items()})
         skips = {link: refits[link][1] for link in over}
-    return Series(dict(sorted(pairs.items())), used, transforms, roots, _notes(pairs, skips, transforms, roots))
+    return Series(
+        dict(sorted(pairs.items())), used, transforms, roots, _notes(pairs, skips, transforms, roots)
+    )
 
 
 def _forest(n: int, pairs: dict[Link, PairAlignment]) -> tuple[dict[int, int], list[int]]:
@@ -94,7 +96,10 @@ def _relative(first: Transform, second: Transform, sample: np.ndarray) -> Transf
 
 
 def _chain(
-    samples: list[np.ndarray], pairs: dict[Link, PairAlignment], parents: dict[int, int], keys: dict[int, tuple[int, Refit]]
+    samples: list[np.ndarray],
+    pairs: dict[Link, PairAlignment],
+    parents: dict[int, int],
+    keys: dict[int, tuple[int, Refit]],
 ) -> list[Transform]:
     transforms = [Transform.similarity()] * len(samples)
     for k, parent in parents.items():
@@ -113,7 +118,9 @@ def _chain(
     return transforms
 
 
-def _notes(pairs: dict[Link, PairAlignment], skips: dict[Link, float], transforms: list[Transform], roots: list[int]) -> list[str]:
+def _notes(
+    pairs: dict[Link, PairAlignment], skips: dict[Link, float], transforms: list[Transform], roots: list[int]
+) -> list[str]:
     def gain(skip: Link, link: Link) -> float:
         """How much better two sections agree across a third than one of them does with it."""
         return skips[skip] / (pairs[link].agreement + 1e-9) if skip in skips else 0.0
@@ -134,6 +141,8 @@ def _notes(pairs: dict[Link, PairAlignment], skips: dict[Link, float], transform
         if swapped(k) or swapped(k - 1):
             found.append("May be out of order: it fits better swapped with a neighbour.")
         elif min(gain((k - 1, k + 1), (k - 1, k)), gain((k - 1, k + 1), (k, k + 1))) > 1.25:
-            found.append("May be out of order or of poor quality: its neighbours agree better with each other.")
+            found.append(
+                "May be out of order or of poor quality: its neighbours agree better with each other."
+            )
         notes.append(" ".join(found))
     return notes

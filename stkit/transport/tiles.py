@@ -41,9 +41,16 @@ def split(problem: Problem, plan: sparse.csr_matrix, number: int) -> list["Tile"
 class Tile:
     """Some rows, and the columns' mass that is theirs. Arcs are flat indices into its rows × columns."""
 
-    def __init__(self, problem: Problem, rows: np.ndarray, columns: np.ndarray, demand: np.ndarray, mass: float) -> None:
+    def __init__(
+        self, problem: Problem, rows: np.ndarray, columns: np.ndarray, demand: np.ndarray, mass: float
+    ) -> None:
         self.problem, self.rows, self.columns, self.mass = problem, rows, columns, mass
-        self.a, self.b, self.supply, self.demand = problem.a[rows], problem.b[columns], problem.supply[rows], demand
+        self.a, self.b, self.supply, self.demand = (
+            problem.a[rows],
+            problem.b[columns],
+            problem.supply[rows],
+            demand,
+        )
         self.is_local, self.is_partial = problem.is_local, problem.is_partial
         self._known_arcs, self._known_costs = np.array([-1]), np.zeros(1)
 
@@ -53,12 +60,16 @@ class Tile:
         """The optimum's rows, columns and flows, its cost, and its gain on `plan`."""
         alpha, width = self.problem.alpha, len(self.columns)
         mine = plan[self.rows]
-        held = sparse.csr_matrix((mine.data, np.searchsorted(self.columns, mine.indices), mine.indptr), (len(self.a), width))
+        held = sparse.csr_matrix(
+            (mine.data, np.searchsorted(self.columns, mine.indices), mine.indptr), (len(self.a), width)
+        )
         old = _flat(held)
         in_a, in_b = profiles(self.a, self.b)
         if self.is_local:
             arcs = self._arcs_near(held)
-            costs = (1 - alpha) * self._expression(arcs) + alpha * geometry.gaps(in_a, in_b, *np.divmod(arcs, width))
+            costs = (1 - alpha) * self._expression(arcs) + alpha * geometry.gaps(
+                in_a, in_b, *np.divmod(arcs, width)
+            )
             before = costs[np.searchsorted(arcs, old)] @ held.data
             arcs, flows, value = self._solve(arcs, costs, old, 1e-4)[:3]
         else:
@@ -101,7 +112,9 @@ class Tile:
         rows, columns = np.divmod(arcs, m)
         guess = np.zeros(len(arcs), dtype=bool)
         guess[np.searchsorted(arcs, old)] = True
-        tolerance = precision * float(np.abs(costs[guess]).mean() if len(old) else np.abs(costs.min())) + 1e-12
+        tolerance = (
+            precision * float(np.abs(costs[guess]).mean() if len(old) else np.abs(costs.min())) + 1e-12
+        )
         offered = costs
         if self.is_partial:  # one more row and column take what stays unmatched
             rows = np.concatenate([rows, np.arange(n), np.full(m, n)])

@@ -14,8 +14,6 @@ from stkit.errors import InputError
 _NODES = 20
 _FINEST = 12
 _STEEPEST = 0.85
-K0=2
-PW=1.25
 
 
 def rotation(angle: float, *, mirror: bool = False) -> np.ndarray:
@@ -150,14 +148,18 @@ class Lattice:
         frequency = np.hypot(across, down)
         kept = frequency < _FINEST
         waves = np.cos(np.pi * np.outer(np.arange(_NODES) + 0.5, np.arange(_FINEST)) / _NODES)
-        modes = waves[:, None, across[kept]] * waves[:, down[kept]] * (1 + (frequency[kept] / K0) ** 2) ** -PW
+        modes = (
+            waves[:, None, across[kept]] * waves[:, down[kept]] * (1 + (frequency[kept] / 2) ** 2) ** -1.25
+        )
         return cls(frame.matrix, modes)
 
     def basis(self, points: np.ndarray) -> np.ndarray:
         """Each mode's value at each point."""
         indices = np.clip(_affine(self.to_lattice, points), 1, _NODES - 2)
         knots = np.arange(-2.0, _NODES + 2)
-        across, down = (BSpline.design_matrix(axis, knots, 3).toarray().astype(np.float32) for axis in indices.T)
+        across, down = (
+            BSpline.design_matrix(axis, knots, 3).toarray().astype(np.float32) for axis in indices.T
+        )
         weights = (across[:, :, None] * down[:, None]).reshape(len(points), -1)
         return weights @ self.modes.reshape(_NODES**2, -1).astype(np.float32)
 
@@ -165,7 +167,9 @@ class Lattice:
         """The warp with these 2 × modes weights, calmed wherever it comes near to folding."""
         warp = Warp(self.to_lattice, np.moveaxis(self.modes @ weights.T, 2, 0) * self.to_lattice[0, 0])
         while warp.steepness > _STEEPEST:
-            warp = replace(warp, controls=0.98 * ndimage.gaussian_filter(warp.controls, (0, 0.5, 0.5), mode="nearest"))
+            warp = replace(
+                warp, controls=0.98 * ndimage.gaussian_filter(warp.controls, (0, 0.5, 0.5), mode="nearest")
+            )
         return Transform(np.eye(3), (warp,))
 
 
@@ -177,7 +181,9 @@ def approximate(source: np.ndarray, target: np.ndarray, *, like: Transform, warp
     lattice = Lattice.around(source)
     basis = lattice.basis(source).astype(np.float64)
     left_over = pose.inverse().apply(target) - source
-    return pose @ lattice.warp(np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over).T)
+    return pose @ lattice.warp(
+        np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over).T
+    )
 
 
 def procrustes(
