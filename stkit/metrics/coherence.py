@@ -28,8 +28,8 @@ def adjacent_pairs(xy: np.ndarray) -> np.ndarray:
         return ~(turns.real < _WIDEST * np.abs(turns)).any(axis=2)
 
     kept = np.concatenate(spread(unblocked, blocks(len(xy), 2048)))
-    if np.ptp(xy, axis=0).any() and points.pitch(xy) < 1.2 * (spacing := points.spacing(xy)):
-        kept &= distances < 1.3 * spacing  # on a grid, no edge crosses a hole
+    if points.is_grid(xy):
+        kept &= distances <= 1.3 * np.median(distances[:, 0])  # on a grid, no edge crosses a hole
     first, second = np.nonzero(kept)[0], near[kept]
     edges, times = np.unique(
         np.minimum(first, second) * len(xy) + np.maximum(first, second), return_counts=True

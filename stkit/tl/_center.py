@@ -3,20 +3,23 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.cluster.hierarchy import DisjointSet
 
 from stkit import _access, keys
 from stkit.errors import InputError
 from stkit.tl._align import align, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
-from stkit.transport.center import Center, Settings, fit
+from stkit.transport import pair
+from stkit.transport.center import Merger, Settings
 from stkit.transport.pair import Slice
+from stkit.transport.threads import spread
 from stkit.transport.transform import Transform
 
 logger = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ def center(
     overlap: float | Literal["auto"] = "auto",
     slice_weights: Mapping[str, float] | Sequence[float] | None = None,
     weights: str | None = None,
+    smoothing: float = 0.1,
     max_rounds: int = 10,
     layer: str | None = None,
     slice_key: str = keys.SLICE,
@@ -61,7 +65,11 @@ def center(
     overlap
         The share of the template that each slice must match, or "auto" to estimate it.
     slice_weights
-        One weight for each slice, by name or in order. A template of weight 0 gives only its positions.
+        One weight for each slice, by name or in order. A template of weight 0 adds no counts. By default they
+        are equal, except that a slice that differs from the template by more than chance falls to half at most.
+    smoothing
+        How far each sweep of the factorisation draws a spot's factors to its neighbours', from 0 (as in the
+        paper) to 1. `X` is never smoothed.
 
     Returns
     -------
@@ -73,61 +81,50 @@ def center(
     for option, value in (("rank", rank), ("max_rounds", max_rounds)):
         if not (isinstance(value, Integral) and value >= 1):
             raise InputError(f"{option} is {value!r}. It must be a whole number, 1 or more.")
+    if not (isinstance(smoothing, Real) and 0 <= smoothing <= 1):
+        raise InputError(f"smoothing is {smoothing!r}. It must be a number from 0 to 1.")
     rows = _access.slice_rows(adata, slice_key)
     template = None if template is None else str(template)
     specimen, names = _pick_specimen(adata, specimen, template, slice_key)
-    given = _check_shares(slice_weights, rows, names)
+    given = None if slice_weights is None else _check_shares(slice_weights, rows, names)
     inputs = Inputs(cost, None, layer, spatial_key, slice_key)
+    slices = read_slices(adata, names, inputs, weights)
     if not _is_aligned(adata, rows, inputs):
-        align(
-            adata,
-            alpha=alpha,
-            cost=cost,
-            overlap=overlap,
-            weights=weights,
-            layer=layer,
-            slice_key=slice_key,
-            spatial_key=spatial_key,
-            rng=rng,
-        )
-    merged = _matching(adata, names, template, rows)
-    shares = given[merged].to_numpy()
-    if not shares.any():
+        places: dict[str, Any] = {"layer": layer, "slice_key": slice_key, "spatial_key": spatial_key}
+        align(adata, alpha=alpha, cost=cost, overlap=overlap, weights=weights, rng=rng, **places)
+    moves = _moves(stored(adata), transforms(adata), slices, template, checked)
+    merged = list(moves)
+    if given is not None and not given[merged].any():
         raise InputError(f"The slices that match, {merged}, all have weight 0. Give one of them a weight.")
-    shares = shares / shares.sum()
+
     rank = min(int(rank), adata.n_vars, len(rows[merged[0]]))
-    settings = Settings(rank, cost, checked.alpha, checked.overlap, int(max_rounds), rng)
-    slices, moves = read_merged(adata, merged, inputs, weights)
-    result = fit(slices, moves, shares, settings)
+    settings = Settings(rank, cost, checked.alpha, checked.overlap, float(smoothing), int(max_rounds), rng)
+    shares = None if given is None else given[merged].to_numpy()
+    merger = Merger([slices.pop(name) for name in merged], list(moves.values()), shares, settings)
+    converged = merger.run()
+    plans, factors = merger.plans(), merger.factors()
 
     _write_plans(
-        adata, result, [rows[name] for name in merged], np.concatenate([rows[name] for name in names])
+        adata, plans, [rows[name] for name in merged], np.concatenate([rows[name] for name in names])
     )
-    obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore").copy()
-    obs["n_slices"] = sum(
-        plan.getnnz(axis=1) > 0 for plan, share in zip(result.plans, shares, strict=True) if share
+    obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore")
+    obs["n_slices"] = (merger.shares > 0).astype(int) @ [plan.getnnz(axis=1) > 0 for plan in plans]
+    xy = _access.positions(adata, spatial_key, slice_key)[rows[merged[0]]]
+    centre = AnnData(merger.average(), obs=obs, var=adata.var.copy())
+    centre.obsm[keys.SPATIAL], centre.obsm[keys.NMF], centre.varm["nmf"] = (
+        xy,
+        factors.weights,
+        factors.loadings,
     )
-    obsm = {
-        keys.SPATIAL: slices[0].xy.copy(),
-        spatial_key: slices[0].xy.copy(),
-        keys.NMF: result.factors.weights,
-    }
-    centre = AnnData(
-        result.average, obs=obs, var=adata.var.copy(), obsm=obsm, varm={"nmf": result.factors.loadings}
-    )
-    table = pd.DataFrame(
-        {"slice": merged, "weight": shares, "overlap": [plan.sum() for plan in result.plans]}
-    )
-    table = table.set_index("slice").reindex(names, fill_value=0.0).reset_index()
+    table = pd.DataFrame({"weight": merger.shares, "overlap": [plan.sum() for plan in plans]}, merged)
+    table = table.reindex(names, fill_value=0.0).reset_index(names="slice")
     _access.record(centre)[CENTER] = {
         "specimen": specimen,
         "template": merged[0],
         "slices": table.assign(merged=table["slice"].isin(merged)),
-        "transforms": {
-            str(names.index(name)): move.to_arrays() for name, move in zip(merged, moves, strict=True)
-        },
-        "objective": np.array(result.objectives),
-        "converged": result.converged,
+        "transforms": {str(names.index(name)): move.to_arrays() for name, move in moves.items()},
+        "objective": np.array(merger.objectives),
+        "converged": converged,
         "parameters": asdict(inputs) | asdict(settings) | {"weights": weights},
     }
     return centre
@@ -152,20 +149,20 @@ def stored_center(centre: AnnData) -> dict[str, Any]:
     return centre.uns[keys.UNS][CENTER]
 
 
-def read_merged(
-    adata: AnnData, names: list[str], inputs: Inputs, weights: str | None
-) -> tuple[list[Slice], list[Transform]]:
-    """The named slices' arrays, and their transforms into the first one's frame."""
-    rows, placed = _access.slice_rows(adata, inputs.slice_key), transforms(adata)
-    slices = [
-        inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights) for name in names
-    ]
-    if len({side.is_counts for side in slices}) > 1 or any(side.values.min() < 0 for side in slices):
+def read_slices(adata: AnnData, names: list[str], inputs: Inputs, weights: str | None) -> dict[str, Slice]:
+    """The named slices' checked arrays."""
+    rows = _access.slice_rows(adata, inputs.slice_key)
+    slices = {
+        name: inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights)
+        for name in names
+    }
+    if len({side.is_counts for side in slices.values()}) > 1 or any(
+        side.values.data.min(initial=0) < 0 for side in slices.values()
+    ):
         raise InputError(
             "A centre needs counts in every slice, or log values in every slice, but not scaled ones. Give counts."
         )
-    moves = [Transform.similarity()] + [placed[names[0]].inverse() @ placed[name] for name in names[1:]]
-    return [replace(side, values=sparse.csr_matrix(side.values)) for side in slices], moves
+    return slices
 
 
 def _pick_specimen(
@@ -215,27 +212,53 @@ def _is_aligned(adata: AnnData, rows: dict[str, np.ndarray], inputs: Inputs) -> 
     )
 
 
-def _matching(
-    adata: AnnData, names: list[str], template: str | None, rows: dict[str, np.ndarray]
-) -> list[str]:
-    """The template, and then the other slices of its stack."""
-    stack = stored(adata)["slices"].set_index("slice")["stack"].astype(str)[names]
+def _moves(
+    record: dict[str, Any],
+    placed: dict[str, Transform],
+    slices: dict[str, Slice],
+    template: str | None,
+    settings: pair.Settings,
+) -> dict[str, Transform]:
+    """Transforms into the template's frame: first its own, then those of the slices that match it."""
+    stack = record["slices"].set_index("slice")["stack"].astype(str)[list(slices)]
     if template is None:
-        template = max(names, key=lambda name: ((stack == stack[name]).sum(), len(rows[name])))
-    others = [name for name in names if name != template and stack[name] == stack[template]]
-    if not others and len(names) > 1:
+        template = max(slices, key=lambda name: ((stack == stack[name]).sum(), len(slices[name].xy)))
+    others = [name for name in slices if name != template]
+    moves = {
+        name: placed[template].inverse() @ placed[name] for name in others if stack[name] == stack[template]
+    }
+
+    # Two weak slices may fail each other and yet match the template, so try it where the chain is not good.
+    sure, tried = DisjointSet(placed), set()
+    for a, b, verdict in record["pairs"][["a", "b", "verdict"]].itertuples(index=False):
+        tried |= {(a, b), (b, a)}
+        if verdict == "good":
+            sure.merge(a, b)
+    unsure = [name for name in others if not sure.connected(name, template) and (template, name) not in tried]
+    settings = replace(
+        settings, **{option: bool(record["parameters"][option]) for option in ("warp", "allow_mirror")}
+    )
+    for name, found in zip(
+        unsure, spread(lambda name: pair.align(slices[template], slices[name], settings), unsure), strict=True
+    ):
+        if found.verdict == "good":
+            moves[name] = found.transform
+
+    if others and not moves:
         raise InputError(
             f"No other slice matches {template!r}, so there is nothing to merge. Choose another template, "
             "or run stkit.tl.align with landmarks if the slices do come from one block."
         )
-    if left_out := [name for name in names if stack[name] != stack[template]]:
+    if left_out := [name for name in others if name not in moves]:
         logger.warning("Left out of the centre, as no match for its template %r: %s.", template, left_out)
-    return [template, *others]
+    return {template: Transform.similarity()} | {name: moves[name] for name in others if name in moves}
 
 
-def _write_plans(adata: AnnData, result: Center, rows: list[np.ndarray], specimen_rows: np.ndarray) -> None:
+def _write_plans(
+    adata: AnnData, blocks: list[sparse.csr_matrix], rows: list[np.ndarray], specimen_rows: np.ndarray
+) -> None:
     """Replace this specimen's plans, and keep those of others."""
-    entries = sparse.hstack(result.plans, format="coo")
+    entries = sparse.hstack(blocks, format="coo")
     shape = adata.n_obs, adata.n_obs
     plans = sparse.csr_matrix(
         (entries.data, (rows[0][entries.row], np.concatenate(rows)[entries.col])), shape

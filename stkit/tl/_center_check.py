@@ -9,8 +9,8 @@ from scipy import sparse
 
 from stkit.contrastive.decoder import halves
 from stkit.tl._align_pair import Inputs
-from stkit.tl._center import read_merged, stored_center
-from stkit.transport.center import Settings, fit
+from stkit.tl._center import center_transforms, read_slices, stored_center
+from stkit.transport.center import Merger, Settings
 from stkit.transport.rows import log_normalize
 
 _GENES = 200
@@ -26,7 +26,7 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     Returns
     -------
     One row: `specimen`, `template`, the scores of the `center` and of the `template_alone`, whether
-    `merging_helps`, and a plain `statement`. No row if the values are not whole counts, which cannot be split.
+    `merging_helps`, and a plain `statement`. No row for a single slice, or for values that are not whole counts.
     """
     record = stored_center(centre)
     parameters, template = record["parameters"], record["template"]
@@ -35,13 +35,17 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     )
     shares = record["slices"].query("merged").set_index("slice")["weight"]
     names = [template, *shares.index.drop(template)]
-    slices, moves = read_merged(adata, names, inputs, parameters.get("weights"))
+    slices, moves = (
+        list(read_slices(adata, names, inputs, parameters.get("weights")).values()),
+        center_transforms(centre),
+    )
     kept, held_out = halves(slices[0].values, np.random.default_rng(rng))
-    if (slices[0].values.data % 1).any() or not (kept.nnz and held_out.nnz):
+    if len(names) < 2 or (slices[0].values.data % 1).any() or not (kept.nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")
     slices[0] = replace(slices[0], values=kept)
-    merged = fit(slices, moves, shares[names].to_numpy(), replace(settings, max_rounds=1)).average
-    together, alone = (held_out_score(guess, held_out) for guess in (merged, kept))
+    merger = Merger(slices, [moves[name] for name in names], shares[names].to_numpy(), settings)
+    merger.transport()
+    together, alone = (held_out_score(guess, held_out) for guess in (merger.average(), kept))
     helps = together > alone
     statement = (
         f"Merging {'gains more than it blurs' if helps else 'blurs more than it gains'}: the centre predicts the "

@@ -7,11 +7,11 @@ from scipy import sparse
 
 from stkit.transport import fgw, nmf, points
 from stkit.transport.costs import PSEUDOCOUNT, Cost
-from stkit.transport.features import Sites, joint_features
+from stkit.transport.features import joint_features
 from stkit.transport.frame import Framed
 from stkit.transport.nmf import Factors
 from stkit.transport.overlap import Context, soft_plan
-from stkit.transport.pair import Slice, expression_cost
+from stkit.transport.pair import CostName, Slice
 from stkit.transport.problem import Problem
 from stkit.transport.register import smoothing
 from stkit.transport.rows import log_normalize, row_sums, scale_rows
@@ -19,7 +19,9 @@ from stkit.transport.threads import blocks, spread
 from stkit.transport.transform import Transform
 
 _TOLERANCE = 1e-3
-Q = dict(pools=400, s0=60, s1=10, s2=5, inner=1, pair=0, trust=0)
+_POOLS = 300
+_POOL_SWEEPS, _FIRST_SWEEPS, _LATER_SWEEPS = 100, 18, 8
+_LEAST_TRUST = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,126 +29,171 @@ class Settings:
     """The options of `stkit.tl.center` that the solver needs, checked."""
 
     rank: int
-    cost: str
+    cost: CostName
     alpha: float
     overlap: float | None  # None: estimate it
+    smoothing: float
     max_rounds: int
     rng: int
 
 
-@dataclass(frozen=True)
-class Center:
-    """The full-rank average and its factors on the template's spots, and plans from those to each slice's."""
+class Merger:
+    """Merges slices on the first one's spots. It works in frames and row orders of its own.
 
-    average: sparse.csr_matrix
-    factors: Factors
-    plans: list[sparse.csr_matrix]
-    objectives: list[float]  # one for each round
-    converged: bool
+    `moves` take each slice into the first one's frame. Without `shares`, each slice is weighted by `_trust`.
+    """
 
+    def __init__(
+        self, slices: list[Slice], moves: list[Transform], shares: np.ndarray | None, settings: Settings
+    ) -> None:
+        self.settings, self._kl, is_counts = settings, settings.cost == "kl", slices[0].is_counts
+        self._framed = spread(lambda side: Framed.of(side.xy, side.values, side.weights), slices)
+        self._template = template = self._framed[0]
+        self._counts = [side.values for side in self._framed]
+        self._values = spread(log_normalize, self._counts) if is_counts and not self._kl else self._counts
+        poses = [
+            template.frame @ move @ side.frame.inverse()
+            for move, side in zip(moves, self._framed, strict=True)
+        ]
+        self._xy = [pose.apply(side.xy) for pose, side in zip(poses, self._framed, strict=True)]
 
-def fit(slices: list[Slice], moves: list[Transform], shares: np.ndarray, settings: Settings) -> Center:
-    """Merge `slices`, weighted by `shares`, on the first one's spots. `moves` take each into its frame."""
-    framed = spread(lambda side: Framed.of(side.xy, side.values, side.weights), slices)
-    template, kl = framed[0], settings.cost == "kl"
-    counts = [side.values for side in framed]
-    values = counts if kl or not slices[0].is_counts else spread(log_normalize, counts)
-    poses = [template.frame @ move @ side.frame.inverse() for move, side in zip(moves, framed, strict=True)]
-    xy = [pose.apply(side.xy) for pose, side in zip(poses, framed, strict=True)]
+        def first_plan(q: int) -> sparse.csr_matrix:
+            if settings.overlap:
+                return fgw.solve(replace(self._problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
+            return _overlay(template, self._framed[q], poses[q], is_counts)
 
-    def problem(q: int, cost: Cost | np.ndarray) -> Problem:
-        weights = template.weights, framed[q].weights
-        return Problem(template.xy, xy[q], cost, *weights, settings.alpha, settings.overlap or 1.0)
+        self._plans = [
+            sparse.diags(template.weights, format="csr"),
+            *spread(first_plan, range(1, len(slices))),
+        ]
+        if shares is None:
+            shares = np.r_[
+                1,
+                spread(
+                    lambda q: _trust(self._counts[0], self._counts[q], self._plans[q]), range(1, len(slices))
+                ),
+            ]
+        self.shares = shares / shares.sum()
+        around = points.kernel(template.xy, template.xy, np.inf, 7)
+        self._blend = (
+            settings.smoothing * around + (1 - settings.smoothing) * sparse.eye(len(template.xy))
+        ).astype(np.float32)
+        self._factors = self._first_factors()
+        self.objectives: list[float] = []
 
-    def first_plan(q: int) -> sparse.csr_matrix:
-        if not q:
-            return sparse.diags(template.weights, format="csr")
-        if settings.overlap:
-            return fgw.solve(replace(problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
-        soft = _overlay(template, framed[q], poses[q], slices[0].is_counts)
-        if not Q["pair"]:
-            return soft
-        cost = expression_cost(counts[0], counts[q], settings.cost, counts=slices[0].is_counts)
-        return fgw.solve_within(replace(problem(q, cost), known_local=True), soft, max_rounds=Q["pair"]).plan
+    def run(self) -> bool:
+        """Alternate the two steps. Returns whether the objective settled."""
+        for number in range(self.settings.max_rounds):
+            self.transport()
+            self._factors = self._factorise(
+                self._mean(self._values), self._factors, _LATER_SWEEPS if number else _FIRST_SWEEPS
+            )
+            if number and abs(self.objectives[-2] - self.objectives[-1]) < _TOLERANCE * max(
+                1, self.objectives[-1]
+            ):
+                return True
+        return False
 
-    def improve(q: int, profiles: _Profiles) -> tuple[sparse.csr_matrix, float]:
-        plan = plans[q]
-        posed = problem(q, profiles.cost(values[q]))
-        if q and settings.overlap:
-            plan = fgw.solve(posed, None, plan, max_rounds=Q["inner"]).plan
-        elif q and plan.nnz:
-            plan = fgw.solve_within(
-                replace(posed, known_local=settings.alpha >= 0.05), plan, start=None, max_rounds=Q["inner"]
-            ).plan
-        return plan, posed.objective(plan) if plan.nnz else 0.0
+    def transport(self) -> None:
+        """With WH fixed, improve each plan from its last value, and record the objective."""
+        # As in the paper, the first plans answer to the template's own expression.
+        factors = self._factors if self.objectives else self._factorise(self._values[0], self._factors, 5)
+        profiles = _Profiles(factors, self._kl)
 
-    everyone = range(len(slices))
-    plans = spread(first_plan, everyone)
-    if Q["trust"]:
-        trust = np.array([1.0] + [_trust(counts[0], counts[q], plans[q]) for q in everyone[1:]]); Q["last"] = trust.round(2)
-        shares = shares * trust / (shares @ trust)
-    factors = _first_factors(average(plans, values, shares), template, settings)
-    objectives: list[float] = []
-    converged = False
-    while len(objectives) < settings.max_rounds and not converged:
-        profiles = _Profiles(factors, kl)
-        plans, scores = map(
-            list, zip(*spread(lambda q, now=profiles: improve(q, now), everyone), strict=True)
+        def improve(q: int) -> float:
+            problem, plan = self._problem(q, profiles.cost(self._values[q])), self._plans[q]
+            if q and self.settings.overlap:
+                self._plans[q] = fgw.solve(problem, None, plan, max_rounds=10).plan
+            elif q and plan.nnz:
+                self._plans[q] = fgw.solve_within(problem, plan, start=None, max_rounds=1).plan
+            return problem.objective(self._plans[q]) if plan.nnz else 0.0
+
+        self.objectives.append(float(self.shares @ spread(improve, range(len(self._plans)))))
+
+    def average(self) -> sparse.csr_matrix:
+        """The full-rank centre, in the template's row order."""
+        back = sparse.eye(len(self._template.xy), format="csr")[np.argsort(self._template.rows)]
+        return self._mean(self._counts, back).tocsc().tocsr()  # sorts the indices in linear time
+
+    def factors(self) -> Factors:
+        """W, in the template's row order, and H."""
+        return replace(self._factors, weights=self._factors.weights[np.argsort(self._template.rows)])
+
+    def plans(self) -> list[sparse.csr_matrix]:
+        """From the template to each slice, in their row orders."""
+        back = [np.argsort(side.rows) for side in self._framed]
+        return [plan[back[0]][:, columns] for plan, columns in zip(self._plans, back, strict=True)]
+
+    def _problem(self, q: int, cost: Cost | np.ndarray) -> Problem:
+        weights = self._template.weights, self._framed[q].weights
+        return Problem(
+            self._template.xy, self._xy[q], cost, *weights, self.settings.alpha, self.settings.overlap or 1.0
         )
-        target = average(plans, values, shares)
-        factors = nmf.factorise(target, factors, template.weights, kl=kl, sweeps=Q["s2"])
-        objectives.append(float(shares @ scores))
-        converged = len(objectives) > 1 and abs(objectives[-2] - objectives[-1]) < _TOLERANCE * objectives[-1]
 
-    back = np.argsort(template.rows)
-    merged = (target if values is counts else average(plans, counts, shares))[back]
-    merged.sort_indices()
-    plans = [plan[back][:, np.argsort(side.rows)] for plan, side in zip(plans, framed, strict=True)]
-    return Center(merged, replace(factors, weights=factors.weights[back]), plans, objectives, converged)
+    def _mean(
+        self, values: list[sparse.csr_matrix], pooling: sparse.csr_matrix | None = None
+    ) -> sparse.csr_matrix:
+        """Each spot's mean of what reaches it, weighted by plan mass and slice share; then mixed by `pooling`."""
+        reach = sparse.hstack(
+            [plan * share for plan, share in zip(self._plans, self.shares, strict=True)], "csr"
+        )
+        reach.eliminate_zeros()
+        reach = scale_rows(reach, 1 / np.maximum(row_sums(reach), 1e-300))
+        reach, stacked = (
+            (reach if pooling is None else pooling @ reach).astype(np.float32),
+            sparse.vstack(values, "csr"),
+        )
+        return sparse.vstack(
+            spread(lambda part: reach[part] @ stacked, blocks(reach.shape[0], reach.shape[0] // 4 + 1)), "csr"
+        )
 
+    def _factorise(self, target: sparse.csr_matrix, start: Factors, sweeps: int) -> Factors:
+        return nmf.factorise(
+            target, start, self._template.weights, kl=self._kl, sweeps=sweeps, blend=self._blend
+        )
 
-def average(
-    plans: list[sparse.csr_matrix], values: list[sparse.csr_matrix], shares: np.ndarray
-) -> sparse.csr_matrix:
-    """Each row's mean of the values that reach it, weighted by plan mass and slice share."""
-    reach = sparse.hstack([plan * share for plan, share in zip(plans, shares, strict=True)], format="csr")
-    reach.eliminate_zeros()
-    reach = scale_rows(reach, 1 / np.maximum(row_sums(reach), 1e-300)).astype(np.float32)
-    return reach @ sparse.vstack(values, format="csr")
+    def _first_factors(self) -> Factors:
+        """Factorise pools of neighbouring spots: that is cheap, and finds what varies in space."""
+        template, rank = self._template, self.settings.rank
+        labels = points.group(template.xy, max(min(_POOLS, len(template.xy) // 4), 3 * rank))
+        pools = self._mean(self._values, points.averager(labels, template.weights))
+        start = Factors.random(pools, rank, np.random.default_rng(self.settings.rng))
+        coarse = nmf.factorise(
+            pools, start, np.bincount(labels, template.weights), kl=self._kl, sweeps=_POOL_SWEEPS
+        )
+        return replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
 
 
 def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.csr_matrix:
     """A blurred plan between the spots that have a counterpart once `pose` lays `b` on `a`."""
-    sites = [
-        Sites.reduced(side) for side in joint_features((a.xy, b.xy), (a.values, b.values), counts=is_counts)
-    ]
-    context = Context.of(sites, (a.xy, b.xy), pose, smoothing(*sites, pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy)))
-    return soft_plan(a.xy, pose.apply(b.xy), (a.weights, b.weights), context)
+    sites = [side.reduced() for side in joint_features((a.xy, b.xy), (a.values, b.values), counts=is_counts)]
+    width = smoothing(*sites, pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy))
+    return soft_plan(
+        a.xy, pose.apply(b.xy), (a.weights, b.weights), Context.of(sites, (a.xy, b.xy), pose, width)
+    )
 
 
 def _trust(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) -> float:
-    """The share of the differences between matched spots, in the top genes, that is only counting noise."""
+    """How much a count of `b` says about the spot of `a` that it matches: 1 if they differ only by chance.
+
+    Of the error in reading `b` for `a`, this is the share that is counting noise and not a change of tissue.
+    """
+    if not plan.nnz:
+        return _LEAST_TRUST
     entries = plan.tocoo()
     picked = np.searchsorted(np.cumsum(entries.data), np.linspace(0, entries.data.sum(), 2002)[1:-1])
     x, y = a[entries.row[picked]], b[entries.col[picked]]
     genes = np.argsort(-np.asarray(x.sum(axis=0) + y.sum(axis=0)).ravel(), kind="stable")[:200]
-    x, y = (side[:, genes].toarray() for side in (x, y))
+    x, y = (side[:, genes].toarray().astype(float) for side in (x, y))
+    if (x % 1).any() or (y % 1).any() or not (x.any() and y.any()):
+        return 1.0
     # Depth and each slice's gene efficiencies say how two spots of one tissue would split their counts.
     expected_x, expected_y = (np.outer(side.sum(axis=1), side.sum(axis=0) / side.sum()) for side in (x, y))
     split = expected_x / (expected_x + expected_y + 1e-30)
-    noise, seen = ((x + y) * split * (1 - split)).sum(axis=0), ((x - (x + y) * split) ** 2).sum(axis=0)
-    return float(1 / max(np.mean(seen / noise), 1))
-
-
-def _first_factors(target: sparse.csr_matrix, template: Framed, settings: Settings) -> Factors:
-    """Factorise pools of neighbouring spots first: that is cheap, and finds what varies in space."""
-    kl = settings.cost == "kl"
-    labels = points.group(template.xy, Q["pools"])
-    pools = points.averager(labels, template.weights).astype(np.float32) @ target
-    start = Factors.random(pools, settings.rank, np.random.default_rng(settings.rng))
-    coarse = nmf.factorise(pools, start, np.bincount(labels, template.weights), kl=kl, sweeps=Q["s0"])
-    start = replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
-    return nmf.factorise(target, start, template.weights, kl=kl, sweeps=Q["s1"])
+    chance, seen = ((x + y) * split * (1 - split)).sum(axis=0), ((x - (x + y) * split) ** 2).sum(axis=0)
+    change = max(np.mean((seen + 1) / (chance + 1)) - 1, 0)
+    noise = x.sum() / (x.sum() + y.sum())  # the part of chance that comes from b
+    return float(max(noise / (noise + change), _LEAST_TRUST))
 
 
 class _Profiles:

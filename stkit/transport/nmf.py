@@ -17,7 +17,7 @@ from stkit.transport.threads import blocks, spread
 
 _TINY = np.float32(1e-12)
 _LANES = 16  # the rank is padded to a multiple of this, which vectorises
-P = dict(stride=1.6)
+_STRIDE = 1.8  # KL updates are raised to this power, which nearly halves the sweeps; 2 would diverge
 
 
 @dataclass(frozen=True)
@@ -29,32 +29,36 @@ class Factors:
 
     @classmethod
     def random(cls, values: sparse.csr_matrix, rank: int, rng: np.random.Generator) -> "Factors":
-        """A start in which every factor is a noisy copy of the mean profile."""
+        """A start that shares each spot's total evenly among noisy copies of the mean profile."""
         mean = np.asarray(values.mean(axis=0)).T
         loadings = (mean * rng.uniform(0.5, 1.5, (len(mean), rank)) + _TINY).astype(np.float32)
-        return cls.even(values, loadings / loadings.sum(axis=0))
-
-    @classmethod
-    def even(cls, values: sparse.csr_matrix, loadings: np.ndarray) -> "Factors":
-        """A start that shares each spot's total evenly among given factors."""
-        rank = loadings.shape[1]
-        return cls(np.tile((row_sums(values) / rank + _TINY).astype(np.float32)[:, None], rank), loadings)
+        weights = np.tile(row_sums(values)[:, None] / rank + _TINY, rank).astype(np.float32)
+        return cls(weights, loadings / loadings.sum(axis=0))
 
 
 def factorise(
-    values: sparse.csr_matrix, start: Factors, spot_weights: np.ndarray, *, kl: bool, sweeps: int
+    values: sparse.csr_matrix,
+    start: Factors,
+    spot_weights: np.ndarray,
+    *,
+    kl: bool,
+    sweeps: int,
+    blend: sparse.csr_matrix | None = None,
 ) -> Factors:
-    """Lower the generalised KL divergence from X to WH, or else the squared error, with rows weighted."""
+    """Lower the generalised KL divergence from X to WH, or else the squared error, with rows weighted.
+
+    Before each sweep, the spots × spots matrix `blend` mixes the rows of W, which keep their totals.
+    """
     importance = (spot_weights / spot_weights.mean()).astype(np.float32)
     weights, loadings = start.weights, start.loadings
     for sweep in range(sweeps):
+        if blend is not None:
+            mixed = blend @ weights
+            weights = mixed * (weights.sum(axis=1) / mixed.sum(axis=1))[:, None]
         if kl:
-            weights, shares = _kl_sweep(
-                values, weights, loadings, importance, P["stride"] if sweep < sweeps - 1 else 1
-            )
-            loadings = loadings * (shares / (importance @ weights)) ** np.float32(
-                P["stride"] if sweep < sweeps - 1 else 1
-            )
+            stride = np.float32(_STRIDE if 0 < sweep < sweeps - 1 else 1)
+            weights, shares = _kl_sweep(values, weights, loadings, importance, stride)
+            loadings = loadings * (shares / (importance @ weights)) ** stride
         else:
             weights = _least_squares(weights, values @ loadings, loadings.T @ loadings)
             weighted = weights * importance[:, None]
@@ -77,7 +81,7 @@ def _kl_sweep(
     weights: np.ndarray,
     loadings: np.ndarray,
     importance: np.ndarray,
-    stride: float,
+    stride: np.float32,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The updated W, and the numerator of H's update at it."""
     rank = weights.shape[1]
@@ -120,12 +124,18 @@ def _add_scaled(typing, total, row, vectors, own, others, other, value, lanes): 
 
         so_far, v, u = (builder.load(address(at), align=4) for at in (0, 2, 4))
         add_up = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(single, [single, vector]), f"llvm.vector.reduce.fadd.v{len(lanes)}f32"
+            builder.module,
+            ir.FunctionType(single, [single, vector]),
+            f"llvm.vector.reduce.fadd.v{len(lanes)}f32",
         )
-        ratio = builder.fdiv(arguments[6], builder.call(add_up, [single(1e-30), builder.fmul(v, u)], fastmath=fast))
+        ratio = builder.fdiv(
+            arguments[6], builder.call(add_up, [single(1e-30), builder.fmul(v, u)], fastmath=fast)
+        )
         first = builder.insert_element(vector(None), ratio, ir.IntType(32)(0))
         ratios = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), len(lanes))(None))
-        builder.store(builder.fadd(so_far, builder.fmul(v, ratios, flags=fast), flags=fast), address(0), align=4)
+        builder.store(
+            builder.fadd(so_far, builder.fmul(v, ratios, flags=fast), flags=fast), address(0), align=4
+        )
 
     rows, index = types.float32[:, ::1], types.intp
     return types.void(rows, index, rows, index, rows, index, types.float32, lanes), build
@@ -140,7 +150,16 @@ def _kl_rows(starts, genes, values, weights, loadings, importance, stride, rank,
         for entry in entries:
             _add_scaled(pull, 0, loadings, genes[entry], weights, row, values[entry], lanes)
         for k in range(rank):
-            weights[row, k] = max(weights[row, k] * pull[0, k] ** np.float32(stride), _TINY)
+            weights[row, k] = max(weights[row, k] * pull[0, k] ** stride, _TINY)
         for entry in entries:
-            _add_scaled(shares, genes[entry], weights, row, loadings, genes[entry], importance[row] * values[entry], lanes)
+            _add_scaled(
+                shares,
+                genes[entry],
+                weights,
+                row,
+                loadings,
+                genes[entry],
+                importance[row] * values[entry],
+                lanes,
+            )
     return shares
