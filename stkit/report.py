@@ -165,38 +165,29 @@ def index(out: str | Path, datasets: Mapping[str, Path | str]) -> Path:
     datasets
         For each name, its folder as a `Path`, or as a `str` the error that stopped it.
     """
-    from stkit.pl import _page
+    from stkit.pl import explain, page, read_scores
 
-    out, rows, scores = Path(out), [], {}
+    out, rows = Path(out), []
     for name, folder in datasets.items():
         if isinstance(folder, str):
             rows.append((name, "failed", folder))
-            continue
-        target = quote(Path(os.path.relpath(folder / "report.html", out)).as_posix())
-        link = (
-            _page.Html(f'<a href="./{target}">Open the report</a>')
-            if (folder / "report.html").is_file()
-            else "No report"
-        )
-        rows.append((name, "finished", link))
-        if (folder / "metrics.csv").is_file():
-            scores[name] = pd.read_csv(folder / "metrics.csv", dtype=str, keep_default_na=False)
+        elif (folder / "report.html").is_file():
+            target = quote(Path(os.path.relpath(folder / "report.html", out)).as_posix())
+            rows.append((name, "finished", page.Html(f'<a href="./{target}">Open the report</a>')))
+        else:
+            rows.append((name, "finished", "It has no report."))
     outcomes = pd.DataFrame(rows, columns=["dataset", "outcome", "details"])
-    items = [_page.text("Cohort", "dataset", "h1"), _page.tiles(outcomes["outcome"].value_counts().to_dict())]
-    items += [_page.Html("<h2>Datasets</h2>"), _page.table(outcomes, most=len(outcomes))]
-    if scores:
-        tidy = pd.concat(scores, names=["dataset"]).reset_index()
-        tidy["value"] = pd.to_numeric(tidy["value"], errors="coerce")
-        for step, own in tidy.groupby("step", sort=False):
-            wide = own.pivot_table("value", ["dataset", "method"], "metric", sort=False).reset_index()
-            items += [_page.text(f"Scores: {step}", "name", "h2"), _page.table(wide, name=f"scores_{step}")]
-        items.append(_page.text("Each figure is the mean over a dataset's slices or pairs."))
-    page = nbformat.v4.new_output(
-        "display_data", {"text/html": f"<style>{_page.CSS}</style>{''.join(items)}"}
+    items = [page.text("Cohort", "dataset", "h1"), page.tiles(outcomes["outcome"].value_counts().to_dict())]
+    items += [page.text("Datasets", "name", "h2"), page.table(outcomes, most=len(outcomes))]
+    scores = read_scores({name: folder for name, folder in datasets.items() if not isinstance(folder, str)})
+    for step, own in scores.groupby("step", sort=False):
+        means = own.pivot_table("value", ["dataset", "method"], "metric", sort=False).reset_index()
+        items += [page.text(f"Scores: {step}", "name", "h2"), page.table(means, name=f"scores_{step}")]
+        items.append(page.text(f"Means over each dataset's slices or pairs. {explain(means.columns)}"))
+    output = nbformat.v4.new_output(
+        "display_data", {"text/html": f"<style>{page.CSS}</style>{''.join(items)}"}
     )
     with io.atomic(out / "index.html") as temporary:
-        temporary.write_text(
-            _export(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=[page])])),
-            encoding="utf-8",
-        )
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=[output])])
+        temporary.write_text(_export(notebook), encoding="utf-8")
     return out / "index.html"

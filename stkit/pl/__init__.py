@@ -1,24 +1,32 @@
 """Figures, shared by notebooks, reports and dashboards."""
 
-from stkit.pl import sections
+from stkit.pl import page, sections
 from stkit.pl._charts import bars, composition, curves, paga, sankey, violins
-from stkit.pl._page import show, start, table
-from stkit.pl._results import Results
+from stkit.pl._dots import Frame, tile
+from stkit.pl._results import Results, read_scores, results_file
 from stkit.pl._stack import stack
 from stkit.pl._style import grid, palette
-from stkit.pl._tissue import Pair, maps, plan, spatial, umap
+from stkit.pl._tissue import Pair, lassoed, maps, plan, spatial, umap
+from stkit.pl._words import explain
+from stkit.pl.page import show, start, table
 
 __all__ = [
+    "Frame",
     "Pair",
     "Results",
     "bars",
     "composition",
     "curves",
+    "explain",
     "grid",
+    "lassoed",
     "maps",
     "paga",
+    "page",
     "palette",
     "plan",
+    "read_scores",
+    "results_file",
     "sankey",
     "sections",
     "show",
@@ -26,6 +34,7 @@ __all__ = [
     "stack",
     "start",
     "table",
+    "tile",
     "umap",
     "violins",
 ]

@@ -202,6 +202,8 @@ def sankey(
         label_position="outer",
         label_text_font_size="11px",
         node_sort=False,
+        node_size=0,
+        invert_yaxis=True,
         **look,
     )
     return finish(

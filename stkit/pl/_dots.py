@@ -17,6 +17,7 @@ from stkit.transport.points import nearest
 
 MAX_DOTS = 20_000  # more are rasterised
 NO_VALUE = "(none)"
+_TOOLS = ["pan", "wheel_zoom", "reset", "save"]
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Paint:
         if colors is None and column.dtype.kind in "fiu":
             numbers = column.to_numpy(np.float32, na_value=np.nan)
             some = numbers[:: 1 + len(numbers) // 50_000]
-            some = np.append(some[np.isfinite(some)], 0)
-            low, high = float(some.min()), float(np.quantile(some, 0.995) or some.max())
-            return cls(numbers, None, (low, high if high > low else low + 1))
+            some = some[np.isfinite(some)] if np.isfinite(some).any() else np.zeros(1)
+            low, *highs = np.quantile(some, [0.005, 0.995, 1]).tolist()  # outliers would flatten the rest
+            return cls(numbers, None, (low, next(high for high in [*highs, low + 1] if high > low)))
         groups = pd.Categorical(column)
         colors = colors or colors_of(groups.categories)
         places = pd.Index(list(colors)).get_indexer(groups.categories.astype(str))
@@ -115,10 +116,16 @@ def dots(
     window: Any = None,
 ) -> hv.Element:
     """Spots as discs that just touch, or as an image of the x and y ranges in `window` if there are many."""
-    options: dict[str, Any] = {"alpha": alpha, "show_legend": False}
+    options: dict[str, Any] = {"alpha": alpha, "show_legend": False, "default_tools": _TOOLS}
     if paint.colors is None:
-        bar_look = {"width": 9, "padding": 4, "major_label_text_font_size": "10px", "bar_line_color": None}
-        options |= {"cmap": RAMP, "clim": paint.limits, "colorbar": bar, "colorbar_opts": bar_look}
+        bar_look = {"width": 9, "padding": 4, "major_label_text_font_size": "10px"}
+        options |= {
+            "cmap": RAMP,
+            "clim": paint.limits,
+            "colorbar": bar,
+            "clabel": "",
+            "colorbar_opts": bar_look,
+        }
     if len(xy) > MAX_DOTS:
         if paint.colors is not None:
             options |= {"cmap": [GREY, *paint.colors.values()], "clim": (-1.5, len(paint.colors) - 0.5)}
@@ -157,16 +164,22 @@ def _raster(xy: np.ndarray, paint: Paint, window: Any) -> hv.Image:
 
 def square(layers: list[Any], title: str, frame: Frame, size: int, **options: Any) -> Any:
     """Layers over each other at equal scales, with a scale bar where the units are known."""
-    figure = hv.Overlay(layers) if isinstance(layers, list) else layers
-    tools = {"default_tools": ["pan", "wheel_zoom", "reset", "save"], "active_tools": ["pan"]}
+    figure = hv.Overlay(layers) if len(layers) > 1 else layers[0]
+    tools = {"default_tools": _TOOLS, "active_tools": ["pan"]}
     limits = dict.fromkeys(["xlim", "ylim"], (-frame.reach, frame.reach))
     hooks = [partial(_tissue_look, to_scale=frame.to_scale)]
     look = {"xaxis": None, "yaxis": None, "shared_axes": True, "hooks": hooks}
     return finish(figure, title, (size, size), **tools | limits | look | options)
 
 
+def tile(xy: np.ndarray, values: Any, title: str, frame: Frame, size: int) -> hv.Element:
+    """A map of positions that are already in `frame`, with its own legend or colour bar."""
+    colours = values if isinstance(values, Paint) else Paint.of(values)
+    return square([dots(xy, colours, bar=True)], title, frame, size, legend=colours.legend)
+
+
 def _tissue_look(plot: Any, _element: Any, *, to_scale: bool) -> None:
-    if to_scale and not plot.state.select(ScaleBar):
+    if to_scale and not any(isinstance(part, ScaleBar) for part in plot.state.center):
         bar = ScaleBar(range=plot.state.x_range, unit="µm", location="bottom_left", bar_length=0.2)
         bar.update(
             label_text_font_size="10px",

@@ -1,5 +1,6 @@
 """A finished run, read once for reports and dashboards."""
 
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,20 @@ def results_file(folder: Any) -> Path:
             f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
         )
     return path
+
+
+def read_scores(folders: Mapping[str, Path]) -> pd.DataFrame:
+    """The `metrics.csv` of several runs as one table: `dataset`, `step`, `subject`, `method`, `metric`, `value`."""
+    files = {name: path for name, folder in folders.items() if (path := folder / "metrics.csv").is_file()}
+    parts = [
+        pd.read_csv(path, dtype=str, keep_default_na=False).assign(dataset=name)
+        for name, path in files.items()
+    ]
+    scores = pd.concat(
+        [pd.DataFrame(columns=["dataset", "step", "subject", "method", "metric", "value"]), *parts],
+        ignore_index=True,
+    )
+    return scores.assign(value=pd.to_numeric(scores["value"], errors="coerce")).dropna(subset="value")
 
 
 class Results:
@@ -150,13 +165,36 @@ class Results:
         column = _access.lookup(self.genes, gene, "The list of genes")
         return (self.merged if center else self.measured)[:, column].toarray().ravel()
 
-    def denoised(self, gene: str, rows: np.ndarray) -> np.ndarray:
-        """A gene's denoised values at some spots, from the stored decoder."""
+    def denoiser(self, rows: np.ndarray) -> Callable[[str], np.ndarray]:
+        """A function that gives a gene's denoised values at these spots, from the stored decoder."""
         self.need("decoder" in self.record, "denoised values", "denoise")
         code = {"X_decoder": self.adata.obsm["X_decoder"][rows]}
-        return tl.decode(
-            AnnData(obs=pd.DataFrame(index=_numbers(len(rows))), obsm=code, uns=self.adata.uns), gene
-        ).ravel()
+        part = AnnData(
+            obs=self.adata.obs.iloc[rows, :0].set_axis(rows.astype(str)), obsm=code, uns=self.adata.uns
+        )
+        return lambda gene: tl.decode(part, gene).ravel()
+
+    def stack_of(self, name: str) -> str:
+        """The slice whose frame this one was moved into."""
+        return (
+            str(self.adata.obs[keys.STACK].iloc[self.slices[name][0]])
+            if keys.STACK in self.adata.obs
+            else name
+        )
+
+    def template_of(self, name: str) -> str:
+        """The template of the centre that this slice was merged into."""
+        for template in self.centers:
+            if self.stack_of(template) == self.stack_of(name):
+                return template
+        raise InputError(f"No centre values: slice {name} was not merged with any other.")
+
+    def place(self, name: str) -> tuple[np.ndarray, float]:
+        """A slice's positions, aligned if it was, and their micrometres per unit."""
+        xy = np.asarray(self.adata.obsm.get(keys.ALIGNED, self.adata.obsm[keys.SPATIAL]))[
+            self.slices[name], :2
+        ]
+        return xy, _access.um_per_unit(self.adata, self.slices.get(self.stack_of(name), self.slices[name])[0])
 
     def top_genes(self, most: int, table: str = "markers") -> list[str]:
         """The best marker of each group, then the second best, and so on."""
@@ -166,7 +204,3 @@ class Results:
             if len(found)
             else []
         )
-
-
-def _numbers(count: int) -> pd.Index:
-    return pd.Index(np.arange(count).astype(str))

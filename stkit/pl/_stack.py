@@ -33,7 +33,7 @@ def stack(
     aligned
         If false, each slice is drawn as it was mounted, centred on its place in the stack.
     spacing
-        Spread the slices evenly over this share of the tissue's width; 0.6 by default. With 0, use true heights.
+        Spread the slices evenly over this share of the tissue's width; 0.75 by default. With 0, use true heights.
     """
     if keys.SPATIAL_3D not in adata.obsm:
         raise InputError("The slices have not been stacked. Run stkit.tl.stack first.")
@@ -60,7 +60,7 @@ def stack(
                 np.searchsorted(levels, xyz[0, 2])
                 / max(len(levels) - 1, 1)
                 * width
-                * (0.6 if spacing is None else spacing)
+                * (0.75 if spacing is None else spacing)
             )
         places.append(xyz * [1, -1, 1])
         chosen.append(own)
@@ -108,7 +108,7 @@ def stack(
         "aspectratio": dict(zip("xyz", 1.5 * extent / extent.max(), strict=True)),
     }
     layout = {
-        "scene": scene | {"camera": {"eye": {"x": 0.3, "y": -1.9, "z": 0.95}}},
+        "scene": scene | {"camera": {"eye": {"x": 0.3, "y": -1.7, "z": 0.95}, "center": {"z": -0.12}}},
         "title": {"text": " ".join(notes), "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98},
         "legend": {"itemsizing": "constant", "y": 0.9},
         "margin": {"l": 0, "r": 0, "t": 24, "b": 0},

@@ -53,7 +53,8 @@ def shorten(text: Any, most: int = 26) -> str:
 
 def style(element: Any, **options: Any) -> Any:
     """Set Bokeh options, whichever HoloViews backend is the current one."""
-    return element.opts(backend="bokeh", **options)
+    tools = {"default_tools": ["save"]} if isinstance(element, hv.Element) else {}
+    return element.opts(backend="bokeh", **tools | options)
 
 
 def finish(
@@ -62,7 +63,7 @@ def finish(
     """Give one panel its title, frame size, legend and the common look."""
     hooks = [partial(_polish, legend=legend, rows=max(size[1] // 19, 1)), *options.pop("hooks", [])]
     title = shorten(title, size[0] // 7).replace("{", "{{").replace("}", "}}")  # HoloViews formats titles
-    defaults = {"default_tools": ["save"], "active_tools": [], "show_legend": False, "shared_axes": False}
+    defaults = {"active_tools": [], "show_legend": False, "shared_axes": False}
     return style(
         figure, title=title, frame_width=size[0], frame_height=size[1], hooks=hooks, **defaults | options
     )
@@ -80,7 +81,7 @@ def _polish(plot: Any, _element: Any, *, legend: Colors | None, rows: int) -> No
     figure.update(tags=["stkit"], sizing_mode=None, output_backend="canvas", outline_line_color="#e4e7eb")
     figure.toolbar.logo = None
     figure.title.update(text_font_size="12px", text_color=INK)
-    for axis in figure.axis:
+    for axis in (axis for axis in figure.axis if axis.visible):
         axis.update(axis_line_color=GREY, major_tick_line_color=GREY, minor_tick_line_color=None)
         axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
     if legend:

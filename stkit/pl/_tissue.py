@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import holoviews as hv
 import numpy as np
@@ -12,10 +12,9 @@ from PIL import Image
 from scipy import sparse
 
 from stkit import _access, io, keys, tl
-from stkit.pl._dots import MAX_DOTS, Frame, Paint, dots, paint, square
+from stkit.pl._dots import MAX_DOTS, Frame, Paint, dots, paint, square, tile
 from stkit.pl._style import GREY, INK, SAFE, grid, sample, style
 
-STAGES = {"before": "As mounted", "rigid": "Turned and shifted", "after": "Aligned"}
 _OVERLAID = 150_000  # spots of a slice that an overlay draws; its pixels could show no more
 
 
@@ -42,6 +41,7 @@ def spatial(
     *,
     slices: Sequence[str] | None = None,
     basis: str | None = None,
+    highlight: np.ndarray | None = None,
     image: bool = True,
     opacity: float | None = None,
     columns: int = 4,
@@ -56,10 +56,12 @@ def spatial(
         A column of `obs`, a gene, or one value for each spot.
     basis
         A key of `obsm`. By default the aligned positions, if there are any.
+    highlight
+        True for each spot to colour. The others are faint.
     image
         Draw each slice over its tissue image, where it has one.
     live
-        Rasterise large slices again after each zoom. This needs a running kernel or server.
+        Zoom with the wheel, and rasterise large slices again each time. This needs a kernel or a server.
     """
     basis = basis or (keys.ALIGNED if keys.ALIGNED in adata.obsm else keys.SPATIAL)
     xy, rows, colours = _access.positions(adata, basis), _access.slice_rows(adata), paint(adata, color)
@@ -69,8 +71,12 @@ def spatial(
         under = _photograph(adata, name, basis, frame) if image else []
         last = number == min(columns, len(names))
         alpha = (0.7 if under else 1) if opacity is None else opacity
+        if highlight is not None:
+            faint, own = own[~highlight[own]], own[highlight[own]]
+            under.append(dots(frame(xy[faint]), Paint.plain(len(faint), "not chosen", GREY), alpha=0.6))
         layer = partial(dots, frame(xy[own]), colours[own], alpha=alpha, bar=last)
         look = {"legend": colours.legend if last and color is not None else None}
+        look |= {"active_tools": ["pan", "wheel_zoom"]} if live else {}
         panels.append(_zoomable(layer, under, live and len(own) > MAX_DOTS, name, frame, size, **look))
     return grid(panels, columns, linked=True)
 
@@ -114,11 +120,7 @@ def maps(
 ) -> hv.Layout:
     """One set of positions, drawn once for each title and values in `colors`, each on its own scale."""
     frame = Frame.around(xy, um_per_unit)
-    paints = {title: own if isinstance(own, Paint) else Paint.of(own) for title, own in colors.items()}
-    panels = [
-        square([dots(frame(xy), own, bar=True)], title, frame, size, legend=own.legend)
-        for title, own in paints.items()
-    ]
+    panels = [tile(frame(xy), values, title, frame, size) for title, values in colors.items()]
     return grid(panels, columns, linked=True)
 
 
@@ -137,8 +139,18 @@ def umap(
     return square([layer], title, frame, size, legend=colours.legend, shared_axes=False)
 
 
+def lassoed(adata: AnnData, corners: Any) -> np.ndarray:
+    """Whether each spot lies inside a polygon drawn on `umap`."""
+    from matplotlib.path import Path
+
+    xy = _access.positions(adata, keys.UMAP)
+    return Path(corners).contains_points(Frame.around(xy)(xy))
+
+
 class Pair:
     """Two slices that `tl.align` compared, in the first one's frame. Even "no match" has a best fit to draw."""
+
+    STAGES: ClassVar = {"before": "As mounted", "rigid": "Turned and shifted", "after": "Aligned"}
 
     def __init__(self, adata: AnnData, a: str, b: str) -> None:
         moves = {f"{first} and {second}": move for (first, second), move in tl.pair_transforms(adata).items()}
@@ -172,12 +184,14 @@ class Pair:
         legend: bool = True,
     ) -> hv.Overlay:
         """The second slice, in smaller dots, over the first. `stage` is "before", "rigid" or "after"."""
-        moved, title = _access.lookup(self.moved, stage, "The list of stages"), STAGES[stage]
+        moved, title = _access.lookup(self.moved, stage, "The list of stages"), self.STAGES[stage]
         if color is None:
             under, over = (Paint(np.full(len(own), n), self.colors) for n, own in enumerate(self.rows))
         else:
             under, over = map(paint(self.adata, color).__getitem__, self.rows)
-            title += f", by {color.replace('_', ' ')}" if isinstance(color, str) else ""
+            title += (
+                f", by {color.removeprefix('alignment_').replace('_', ' ')}" if isinstance(color, str) else ""
+            )
         layers = [
             dots(self.frame(self.fixed), under, alpha=0.6),
             dots(

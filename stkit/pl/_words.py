@@ -25,6 +25,11 @@ GLOSSARY = {
 }
 
 
+def explain(scores: Any) -> str:
+    """What these scores mean."""
+    return " ".join(f"{score.replace('_', ' ')}: {GLOSSARY[score]}." for score in scores if score in GLOSSARY)
+
+
 def listed(names: Any, most: int = 6) -> str:
     """Names in a sentence."""
     names = [str(name) for name in names]

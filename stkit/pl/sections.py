@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stkit import _access, keys
+from stkit import keys
 from stkit.errors import InputError
 from stkit.pl import _charts, _stack, _tissue, _words
 from stkit.pl._dots import Paint
-from stkit.pl._page import Html, badge, bullets, table, text, tiles
 from stkit.pl._results import Results
 from stkit.pl._style import grid, palette, sample
+from stkit.pl.page import Html, badge, bullets, table, text, tiles
 
 Items = Iterator[Any]
 _MOST_FINDINGS = 10
@@ -101,7 +101,7 @@ def pairs(results: Results, *, max_pairs: int = 6, details: bool = False) -> Ite
     found = results.pairs.astype({"verdict": str})
     columns = {"a": "first", "b": "second", "verdict": "verdict", "overlap": "overlap", "angle": "turned (°)"}
     columns |= {"mirrored": "mirrored", "scale": "scale", "reason": "reason"}
-    yield table(found.round({"angle": 1, "overlap": 2})[list(columns)].rename(columns=columns), name="pairs")
+    yield table(found.round({"angle": 0})[list(columns)].rename(columns=columns), name="pairs")
     worst = found["verdict"].map({"no match": 0, "doubtful": 1, "good": 2}).sort_values(kind="stable")
     if len(found) > max_pairs:
         yield f"{max_pairs} of {len(found)} pairs are drawn, those that need a look first. The dashboard shows any of them."
@@ -140,9 +140,7 @@ def _scores(results: Results, name: str, scores: Sequence[str]) -> Items:
     tidy = found.melt("method", [score for score in scores if score in found], "score")
     yield _charts.bars(tidy.assign(score=tidy["score"].str.replace("_", " ")), "method", "value", by="score")
     yield table(found.rename(columns={"a": "first", "b": "second"}), name=name)
-    yield " ".join(
-        f"{score.replace('_', ' ')}: {_words.GLOSSARY[score]}." for score in found if score in _words.GLOSSARY
-    )
+    yield _words.explain(found.columns)
 
 
 @_section
@@ -162,7 +160,7 @@ def center(results: Results, *, max_centers: int = 2, n_factors: int = 8) -> Ite
     """Each centre's clusters, factors and markers, and whether merging helps."""
     adata, checks = results.adata, results.optional("center_check")
     for template, rows in list(results.centers.items())[:max_centers]:
-        own, (xy, units) = results.center.obs.iloc[rows], _place(results, template)  # type: ignore[union-attr]
+        own, (xy, units) = results.center.obs.iloc[rows], results.place(template)  # type: ignore[union-attr]
         yield _heading(f"Centre on the spots of {template}")
         yield from (row.statement for row in checks.itertuples() if row.template == template)
         panels = {"Slices that reached each spot": Paint.of(own["n_slices"])}
@@ -188,14 +186,6 @@ def center(results: Results, *, max_centers: int = 2, n_factors: int = 8) -> Ite
     if len(results.centers) > max_centers:
         yield f"{max_centers} of {len(results.centers)} centres are drawn."
     yield from _best_markers(results.table("center_markers"), "cluster", "center_markers")
-
-
-def _place(results: Results, name: str) -> tuple[np.ndarray, float]:
-    """A slice's positions, turned as in the other maps, and their micrometres per unit."""
-    adata, rows = results.adata, results.slices[name]
-    root = str(adata.obs[keys.STACK].iloc[rows[0]]) if keys.STACK in adata.obs else name
-    xy = np.asarray(adata.obsm.get(keys.ALIGNED, adata.obsm[keys.SPATIAL]))[rows, :2]
-    return xy, _access.um_per_unit(adata, results.slices.get(root, rows)[0])
 
 
 def _best_markers(found: pd.DataFrame, group: str, name: str) -> Items:
@@ -254,7 +244,7 @@ def markers(results: Results, *, genes: str | Sequence[str] = ()) -> Items:
         yield from _best_markers(results.table("markers"), "domain", "markers")
     name = max(results.slices, key=lambda name: len(results.slices[name]))
     genes = [gene.strip() for gene in str(genes).split(",") if gene.strip()] if np.isscalar(genes) else genes
-    genes, (xy, units) = list(genes) or results.top_genes(4), _place(results, name)
+    genes, (xy, units) = list(genes) or results.top_genes(4), results.place(name)
     results.need(bool(genes), "marker genes", "markers")
     some = sample(len(xy), 150_000)
     rows = results.slices[name][some]
@@ -262,7 +252,7 @@ def markers(results: Results, *, genes: str | Sequence[str] = ()) -> Items:
         batch = genes[start : start + 4]
         panels = {f"{gene}, measured": results.expression(gene)[rows] for gene in batch}
         if "decoder" in results.record:
-            panels |= {f"{gene}, denoised": results.denoised(gene, rows) for gene in batch}
+            panels |= {f"{gene}, denoised": results.denoiser(rows)(gene) for gene in batch}
         yield _tissue.maps(xy[some], panels, um_per_unit=units, columns=len(batch), size=200)
     yield f"Slice {name}, in log counts per 10,000. Tests use measured values only: denoised ones are for looking."
 

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import holoviews as hv
-import numpy as np
 import pandas as pd
 from bokeh.embed import components
+from bokeh.models import GlyphRenderer, Grid, GridPlot, Plot
 from bokeh.resources import Resources
 
 from stkit import io
@@ -54,24 +54,33 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
         return Path(folder, "table.csv").read_bytes()
 
 
-def _cell(column: Any, value: Any) -> str:
-    if column in ("verdict", "outcome") and value in _VERDICTS:
-        return f"<td>{badge(value)}</td>"
-    if isinstance(value, bool | np.bool_):
-        return f"<td>{'yes' if value else 'no'}</td>"
-    if isinstance(value, int | float | np.number):
-        whole = abs(value) >= 100 or value % 1 == 0 and not isinstance(value, float | np.floating)
-        return text("–" if pd.isna(value) else f"{value:,.0f}" if whole else f"{value:.3g}", "number", "td")
-    return text("–" if value is None else value, "text", "td")
+def number_format(column: pd.Series) -> str:
+    """One format for a column of numbers, so that their digits line up."""
+    sizes = column.dropna().abs()
+    if str(column.name).startswith("p_"):
+        return ".2g"
+    return ",.0f" if sizes.max() >= 1000 or not (sizes % 1).any() else ".1f" if sizes.max() >= 20 else ".3f"
+
+
+def _cells(column: pd.Series) -> list[Html]:
+    """A column's heading, and then its cells."""
+    kind, values = "text", ["–" if pd.isna(value) else value for value in column]
+    if column.dtype.kind in "fiu":
+        kind, digits = "number", number_format(column)
+        values = ["–" if pd.isna(value) else format(value, digits) for value in column]
+    elif column.dtype.kind == "b":
+        values = ["yes" if value else "no" for value in column]
+    elif column.name in ("verdict", "outcome") and column.isin(_VERDICTS).all():
+        values = list(map(badge, column))
+    return [
+        text(str(column.name).replace("_", " "), kind, "th"),
+        *(text(value, kind, "td") for value in values),
+    ]
 
 
 def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300) -> Html:
     """A table that scrolls when it is long. With a `name`, all its rows can be downloaded as CSV."""
-    kinds = ["number" if column.dtype.kind in "fiu" else "text" for _, column in frame.items()]
-    head = "".join(
-        text(str(title).replace("_", " "), kind, "th") for title, kind in zip(frame, kinds, strict=True)
-    )
-    rows = ("".join(map(_cell, frame, row)) for row in frame.head(most).itertuples(index=False))
+    head, *rows = map("".join, zip(*(_cells(column) for _, column in frame.head(most).items()), strict=True))
     markup = f"<table><thead><tr>{head}</tr></thead><tbody><tr>{'</tr><tr>'.join(rows)}</tr></tbody></table>"
     footer = f"The first {most} of {len(frame):,} rows. " if len(frame) > most else ""
     if name:
@@ -88,9 +97,26 @@ def to_html(item: Any) -> str:
     if isinstance(item, pd.DataFrame):
         return table(item)
     if isinstance(item, hv.core.Dimensioned):
-        script, place = components(hv.render(item, backend="bokeh"))
+        script, place = components(_lean(hv.render(item, backend="bokeh")))
         return f'<div class="stkit-plot">{place}</div>{script}'
     return item.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False})
+
+
+def _lean(model: Any) -> Any:
+    """Drop what a static page never draws. The number of Bokeh's models sets the time to write and open it."""
+    if isinstance(model, GridPlot):
+        model.toolbar.logo = None
+        for cell in model.children:
+            _lean(cell[0])
+    elif isinstance(plot := model, Plot):
+        plot.center = [part for part in plot.center if not isinstance(part, Grid)]
+        plot.left, plot.below = ([part for part in side if part.visible] for side in (plot.left, plot.below))
+        for renderer in plot.renderers:
+            if isinstance(renderer, GlyphRenderer):
+                renderer.update(
+                    selection_glyph=None, nonselection_glyph=None, muted_glyph=None, hover_glyph=None
+                )
+    return model
 
 
 def show(*items: Any) -> None:
@@ -105,5 +131,6 @@ def show(*items: Any) -> None:
 
 def start() -> None:
     """Put the scripts and styles that `show` needs into the notebook."""
-    scripts = Resources("inline", components=["bokeh"], log_level="warn").render_js()
+    sources = Resources("inline", components=["bokeh"], log_level="warn").js_raw
+    scripts = "".join(f"<script>{source}</script>" for source in sources)
     show(Html(f"<style>{CSS}</style>{scripts}"))
