@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -294,12 +295,13 @@ def read_slices(
     return combine(slices)
 
 
-def read_sheet(path: PathLike) -> dict[str, list[Source]]:
+def read_sheet(path: PathLike, *, defer: bool = False) -> dict[str, list[Source]]:
     """Check a sample sheet, and describe the slices of each dataset in the sheet's order.
 
     The columns are `name` and `path`, and optionally `dataset`, `specimen`, `condition`, `coordinates`,
     `labels`, `z`, `um_per_unit` and `bin_size`. Paths are relative to the sheet. Dataset names are safe as
-    folder names. Without a `dataset` column there is one dataset, whose name is empty.
+    folder names. Without a `dataset` column there is one dataset, whose name is empty. With `defer`,
+    a missing or damaged file in a named dataset is an error only once that slice is read.
     """
     path = Path(path).expanduser()
     table = read_table(path, "a sample sheet", ragged=True)
@@ -350,8 +352,10 @@ def read_sheet(path: PathLike) -> dict[str, list[Source]]:
                         path.absolute().parent / Path(row[column].replace("\\", "/")).expanduser()
                     )
             source = Source(**fields)
-            source.files()
-            parts = source._parts()
+            parts = [source]
+            with suppress(*([InputError] if defer and dataset else [])):
+                source.files()
+                parts = source._parts()
             datasets.setdefault(dataset, []).extend(
                 [part for part in parts if part.name == source.name] or parts
             )

@@ -53,8 +53,23 @@ def atomic(path: PathLike) -> Iterator[Path]:
         ) from error
 
 
-def save(adata: AnnData, path: PathLike) -> None:
-    """Write a plain h5ad file with the format version in `uns["stkit"]`. `adata` is left as it is."""
+@contextmanager
+def atomic_h5(path: PathLike) -> Iterator[h5py.File]:
+    """`atomic` for a new HDF5 file."""
+    with (
+        atomic(path) as temporary,
+        anndata.settings.override(allow_write_nullable_strings=True),
+        temporary.open("wb+") as stream,  # so that a full disk is Python's error, which HDF5 survives
+        h5py.File(stream, "w") as file,
+    ):
+        yield file
+
+
+def save(adata: AnnData, path: PathLike, *, counts: Any = None) -> None:
+    """Write a plain h5ad file with the format version in `uns["stkit"]`. `adata` is left as it is.
+
+    `counts` is a matrix, perhaps still on disk, to write as X in place of `adata.X`.
+    """
     from stkit import __version__
 
     if adata.isbacked:
@@ -62,19 +77,14 @@ def save(adata: AnnData, path: PathLike) -> None:
     record = {**adata.uns.get(keys.UNS, {}), "format_version": FORMAT_VERSION, "written_by": __version__}
     parts: dict[str, Any] = {key: dict(getattr(adata, key)) for key in _MAPPINGS}
     parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
-    if adata.X is not None:
-        parts["X"] = adata.X
+    if (values := adata.X if counts is None else counts) is not None:
+        parts["X"] = values
     if adata.raw is not None:
         parts["raw"] = adata.raw
     for key in _MAPPINGS:
         if slashed := [name for name in parts[key] if "/" in str(name)]:
             raise InputError(f"Cannot write {path}: h5ad forbids '/' in {key}[{slashed[0]!r}]. Rename it.")
-    with (
-        atomic(path) as temporary,
-        anndata.settings.override(allow_write_nullable_strings=True),
-        temporary.open("wb+") as stream,  # so that a full disk is Python's error, which HDF5 survives
-        h5py.File(stream, "w") as file,
-    ):
+    with atomic_h5(path) as file:
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         for name, part in parts.items():
             anndata.io.write_elem(file, name, _storable(part) if name in ("obs", "var") else part)

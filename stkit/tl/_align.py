@@ -69,7 +69,7 @@ def align(
 
 def run_in_turn(tasks: Sequence[partial]) -> list[Any]:
     """Run tasks here, one after another."""
-    return [task() for task in tqdm(tasks, "Aligning", unit="pair", delay=2, leave=False)]
+    return [task() for task in tqdm(tasks, "Aligning", unit="pair", delay=2, disable=None, leave=False)]
 
 
 def align_loaded(

@@ -38,22 +38,26 @@ def alignment_scores(adata: AnnData, label_key: str = keys.LABEL) -> pd.DataFram
 
 
 def alignment_benchmark(
-    adata: AnnData, label_key: str = keys.LABEL, *, max_spots: int = 5_000, rng: int = 0
+    adata: AnnData,
+    label_key: str = keys.LABEL,
+    *,
+    max_spots: int = 5_000,
+    max_pairs: int | None = None,
+    rng: int = 0,
 ) -> pd.DataFrame:
     """`alignment_scores` for five methods, one row for each pair and method.
 
     "as given" matches each spot to the nearest without moving anything. "α = 0", "α = 1" and "PASTE" move all
     mass rigidly, with this package's solver and pose search. "stkit" is the stored alignment. Apart from that
-    one, methods see a random sample of any slice above `max_spots`.
+    one, methods see a random sample of any slice above `max_spots`. Only the first `max_pairs` are scored.
     """
     parameters = stored(adata)["parameters"]
     inputs = Inputs(
         *(parameters.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key"))
     )
     random, moves, table = np.random.default_rng(rng), pair_transforms(adata), []
-    for a, b, *sides, xy, labels in tqdm(
-        list(_labelled_pairs(adata, label_key)), "Benchmarking", delay=2, leave=False
-    ):
+    chosen = list(_labelled_pairs(adata, label_key))[:max_pairs]
+    for a, b, *sides, xy, labels in tqdm(chosen, "Benchmarking", delay=2, disable=None, leave=False):
         in_a, in_b = (np.sort(random.permutation(spots)[:max_spots]) for spots in sides)
         first, second = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (None, None))
         known = labels[in_a], labels[in_b]
@@ -71,7 +75,7 @@ def alignment_benchmark(
                 {"a": a, "b": b, "method": method}
                 | _score(found.plan, xy[in_a], found.transform.apply(xy[in_b]), *known)
             )
-    table += alignment_scores(adata, label_key).assign(method="stkit").to_dict("records")
+    table += alignment_scores(adata, label_key)[: len(chosen)].assign(method="stkit").to_dict("records")
     order = {link: number for number, link in enumerate(moves)}
     return pd.DataFrame(
         sorted(table, key=lambda row: order[row["a"], row["b"]]), columns=["a", "b", "method", *_SCORES]

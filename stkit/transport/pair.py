@@ -15,7 +15,7 @@ from stkit.transport.problem import Problem
 from stkit.transport.register import Prior, Registration, Verdict, refine, register, smoothing
 from stkit.transport.rows import log_normalize
 from stkit.transport.starts import solve_from_best
-from stkit.transport.threads import spread
+from stkit.transport.threads import one_blas_thread, spread
 from stkit.transport.transform import Transform, procrustes
 
 CostName = Literal["kl", "gkl", "euclidean"]
@@ -97,6 +97,7 @@ class PairAlignment:
         return self.plan.getnnz(axis=0) > 0
 
 
+@one_blas_thread
 def align(
     first: Slice,
     second: Slice,
@@ -158,6 +159,7 @@ def align(
     )
 
 
+@one_blas_thread
 def refit(first: Slice, second: Slice, start: Transform, *, warp: bool) -> tuple[Transform, float]:
     """Improve a nearly right transform, with no search and no plan. Also returns how well the slices agree."""
     a, b, sites = _prepare(first, second)

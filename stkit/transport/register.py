@@ -18,7 +18,7 @@ Verdict = Literal["good", "doubtful", "no match"]
 _SAME_OUTLINE = 0.03
 _SURE = 2.4
 _GOOD = 1.6
-_CHANCE = 1.3
+_CHANCE = 1.38
 _CLEARLY = 1.15  # how much better another scale must fit than the given one
 _TIE = 0.8  # share of the best pose's information above which another may fit as well
 

@@ -3,13 +3,42 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ContextDecorator, ExitStack
+from functools import cached_property
 from typing import TypeVar
 
 import numba
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _NAME = "stkit-worker"
+
+
+class _OneBlasThread(ContextDecorator):
+    """Small products gain nothing from BLAS threads, and their rounding would depend on how many there are."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
+
+    @cached_property
+    def _controller(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._restore.enter_context(self._controller.limit(limits=1, user_api="blas"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore.close()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

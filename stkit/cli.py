@@ -1,0 +1,189 @@
+"""The `stkit` command: arguments only."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from pathlib import Path
+
+import stkit
+from stkit.errors import InputError, SolverError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser, commands = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        command = commands[arguments.command]
+        flags = [word.strip("[]") for word in command.format_usage().split() if "--" in word]
+        close = get_close_matches(unknown[0].split("=")[0], flags, n=1)
+        command.error(
+            f"unrecognised argument {unknown[0]}" + (f". Did you mean {close[0]}?" if close else "")
+        )
+    logger, handler = logging.getLogger("stkit"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        arguments.action(arguments)
+    except (InputError, SolverError) as error:
+        print(f"stkit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("stkit: stopped. Finished steps are kept, and the same command resumes.", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+    return 0
+
+
+def _number_or_auto(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="stkit", description=stkit.__doc__)
+    parser.add_argument("--version", action="version", version=stkit.__version__)
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for action in (_demo, _run, _report, _serve, _export):
+        name = action.__name__.lstrip("_")
+        commands[name] = group.add_parser(
+            name, help=action.__doc__, description=action.__doc__, allow_abbrev=False
+        )
+        commands[name].set_defaults(action=action)
+
+    commands["demo"].add_argument(
+        "--out", type=Path, default=Path("stkit-demo"), metavar="DIR", help="default: stkit-demo"
+    )
+
+    add = commands["run"].add_argument
+    add("slices", nargs="*", metavar="SLICE", help="files or vendors' folders, in section order")
+    add("--sheet", metavar="CSV", help="a sample sheet, in place of SLICE")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for results")
+    add(
+        "--steps",
+        type=lambda text: text.replace(",", " ").split(),
+        help="some of align,center,embed,domains,denoise,markers,benchmark",
+    )
+    add("--label-key", metavar="KEY", help="the obs column to score against; never used to fit")
+    add("--n-domains", type=int, metavar="N", help="default: chosen from the data")
+    add("--rng", type=int, metavar="N", help="the random seed (default: 0)")
+    add("--device", help="auto, cpu or cuda, for the embedding")
+    add = commands["run"].add_argument_group("reading").add_argument
+    add("--z", type=float, nargs="+", metavar="Z", help="each slice's height in micrometres")
+    add("--um-per-unit", type=float, metavar="U", help="micrometres in one coordinate unit")
+    add("--bin-size", type=int, metavar="N", help="for Visium HD and Stereo-seq")
+    add("--slice-key", metavar="KEY", help="the obs column that tells apart the slices in one file")
+    add = commands["run"].add_argument_group("alignment").add_argument
+    add("--alpha", type=float, help="weight of geometry, from 0 to 1 (default: 0.1)")
+    add("--overlap", type=_number_or_auto, help="the share of each slice to match (default: auto)")
+    add("--scale", type=_number_or_auto, help="between consecutive slices (default: auto)")
+    add("--no-warp", dest="warp", action="store_false", help="move slices rigidly")
+    add("--no-mirror", dest="allow_mirror", action="store_false", help="never turn a slice face down")
+    add = commands["run"].add_argument_group("cluster").add_argument
+    add("--workers", type=int, metavar="N", help="start a local Dask cluster")
+    add("--scheduler", metavar="ADDRESS", help="join a Dask cluster that sees the same files")
+
+    for name in ("report", "export"):
+        commands[name].add_argument("folder", type=Path, metavar="DIR", help="a run's folder")
+    for name in ("run", "report"):
+        add = commands[name].add_argument_group("report").add_argument
+        add(
+            "--template", default="dataset", help="dataset, alignment, integration, benchmarks, or a notebook"
+        )
+        add(
+            "-p",
+            dest="values",
+            nargs=2,
+            action="append",
+            default=[],
+            metavar=("NAME", "VALUE"),
+            help="a template parameter",
+        )
+        if name == "run":
+            add("--no-report", action="store_true", help="write results only")
+    commands["export"].add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+    )
+
+    add = commands["serve"].add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR", help="folders of runs or cohorts")
+    add("--port", type=int, default=5006, metavar="N", help="default: 5006")
+    add("--address", default="127.0.0.1", help="any but the default, 127.0.0.1, needs a login")
+    add("--users", type=Path, metavar="FILE", help="JSON of user names and passwords")
+    add(
+        "--origin",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="how a proxy or tunnel is reached",
+    )
+    add("--show", action="store_true", help="open a browser")
+    return parser, commands
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    """Run everything on simulated slices; needs no network."""
+    print(stkit.pipeline.demo(arguments.out) / "report.html")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    """Analyse slices and write a report."""
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    reading = {name: given[name] for name in ("z", "um_per_unit", "bin_size", "slice_key") if name in given}
+    if bool(arguments.slices) == bool(arguments.sheet):
+        raise InputError("Name either some slices or a sample sheet with --sheet.")
+    if arguments.sheet and reading:
+        raise InputError(
+            f"--{next(iter(reading)).replace('_', '-')} does not go with --sheet. Use the sheet's columns."
+        )
+    given |= {
+        "template": None if arguments.no_report else arguments.template,
+        "parameters": dict(arguments.values),
+    }
+    pipeline, io = stkit.pipeline, stkit.io
+    options = pipeline.Options(
+        **{field.name: given[field.name] for field in fields(pipeline.Options) if field.name in given}
+    )
+    cluster = {"workers": arguments.workers, "scheduler": arguments.scheduler}
+    cohort = (
+        io.read_sheet(arguments.sheet, defer=True)
+        if arguments.sheet
+        else {"": io.sources(arguments.slices, **reading)}
+    )
+    if "" in cohort:
+        folder = pipeline.run(cohort[""], arguments.out, options, **cluster)
+        print(folder / ("results.h5ad" if arguments.no_report else "report.html"))
+        return
+    failures = pipeline.run_cohort(cohort, arguments.out, options, **cluster)
+    print(arguments.out / "index.html")
+    if failures:
+        lines = (f"\n  {name}: {error}" for name, error in failures.items())
+        raise InputError(f"{len(failures)} of {len(cohort)} datasets failed:{''.join(lines)}")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    """Make a report from saved results, without computing them again."""
+    print(
+        stkit.pipeline.rebuild_report(
+            arguments.folder, template=arguments.template, parameters=dict(arguments.values)
+        )
+    )
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    """Open dashboards on saved results."""
+    options = {name: getattr(arguments, name) for name in ("port", "address", "users", "show")}
+    stkit.serve.serve(arguments.folders, origins=arguments.origin, **options)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write coordinates, matches and domains as CSV, with files for Loupe Browser."""
+    if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
+        raise InputError(f"{arguments.out} is in use. Name a new or empty folder.")
+    print(*stkit.io.export_csv(stkit.io.load(arguments.folder / "results.h5ad"), arguments.out), sep="\n")

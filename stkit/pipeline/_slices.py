@@ -1,0 +1,106 @@
+"""A run's slices, read one at a time and parked on disk until a step needs their counts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+from tqdm import tqdm
+
+from stkit import _access, io, keys, pp
+from stkit.errors import InputError
+from stkit.pipeline._workspace import Workspace, fingerprint
+
+
+@dataclass(frozen=True)
+class Parked:
+    """One slice's file. Slices with the same counts, genes, positions and units are equal."""
+
+    content: str
+    path: Path = field(compare=False)
+
+    def __call__(self) -> AnnData:
+        return io.load(self.path)
+
+
+class Slices:
+    """`adata` has every slice's spots and the shared genes, and counts only after `load_counts`."""
+
+    def __init__(self, sources: Sequence[io.Source], workspace: Workspace) -> None:
+        self.parked: dict[str, Parked] = {}
+        self.keys, self._workspace = [], workspace
+        hollow, quality, self._nonzeros = {}, [], 0
+        for source in tqdm(sources, "Reading", unit="slice", delay=2, leave=False, disable=None):
+            places = {"path": Path(source.path.absolute().name), "coordinates": None, "labels": None}
+            self.keys.append(fingerprint(source.digest(), replace(source, **places)))  # type: ignore[arg-type]
+            side = _park(source, path := workspace.entry("slice", self.keys[-1]))
+            genes = side.var.select_dtypes(exclude="number").to_csv()
+            arrays = side.X.data, side.X.indices, side.X.indptr, _access.positions(side)
+            self.parked[source.name] = Parked(fingerprint(arrays, genes, _access.um_per_unit(side)), path)
+            quality.append(side.uns[keys.UNS].pop("quality"))
+            self._nonzeros += side.X.nnz
+            side.X = sparse.csr_matrix(side.shape, dtype=np.float32)
+            hollow[source.name] = side
+        self.adata, self.quality = io.combine(hollow), pd.concat(quality, ignore_index=True)
+        self._columns = pp.match_genes([side.var for side in hollow.values()], names=list(hollow))
+        del self.adata.X
+
+    def check_memory(self) -> None:
+        """Refuse a run whose steps on all slices at once cannot fit."""
+        io.check_memory(*self.adata.shape, self._nonzeros, slices=len(self.parked))
+
+    def _blocks(self) -> Iterator[sparse.csr_matrix]:
+        for load, columns in zip(self.parked.values(), self._columns, strict=True):
+            counts = load().X
+            yield (
+                counts
+                if np.array_equal(columns, np.arange(counts.shape[1]))
+                else counts[:, columns].sorted_indices()
+            )
+
+    def load_counts(self) -> None:
+        """Put all slices' counts in `adata.X`."""
+        if self.adata.X is None:
+            self.adata.X = sparse.vstack(list(self._blocks()), format="csr")
+
+    def save(self, path: Path) -> None:
+        """Write `adata`. Counts that no step has loaded pass through memory one slice at a time."""
+        with self._counts_on_disk() if self.adata.X is None else suppress() as counts:
+            io.save(self.adata, path, counts=counts)
+
+    @contextmanager
+    def _counts_on_disk(self) -> Iterator[anndata.abc.CSRDataset]:
+        path, blocks = self._workspace.entry("counts", "joined"), self._blocks()
+        with io.atomic_h5(path) as file:
+            anndata.io.write_elem(file, "X", next(blocks), dataset_kwargs={"indptr_dtype": np.int64})
+            for block in blocks:
+                anndata.io.sparse_dataset(file["X"]).append(block)
+        try:
+            with h5py.File(path) as file:
+                yield anndata.io.sparse_dataset(file["X"])
+        finally:
+            path.unlink()
+
+
+def _park(source: io.Source, path: Path) -> AnnData:
+    """The slice, checked and with its quality; from `path` if an earlier run left it there."""
+    with suppress(InputError):
+        return io.load(path)
+    side = source.read()
+    try:
+        side.X = pp.counts(side)
+        if not side.X.data.any():
+            raise InputError(f"Slice {source.name!r} has no counts. Leave it out.")
+        _access.record(side)["quality"] = pp.quality(side)
+    except InputError as error:
+        raise InputError(f"{source.path}: {error}") from error
+    del side.layers, side.obsp, side.varm, side.varp, side.raw
+    side.uns.pop("log1p", None)
+    io.save(side, path)
+    return io.load(path)
