@@ -241,8 +241,11 @@ def _moves(
     for name, found in zip(
         unsure, spread(lambda name: pair.align(slices[template], slices[name], settings), unsure), strict=True
     ):
-        if found.verdict == "good":
-            moves[name] = found.transform
+        if found.verdict == "doubtful" and (stack == stack[name]).sum() == 1:
+            logger.warning("Slice %r is merged, but its match with %r is doubtful.", name, template)
+        elif found.verdict != "good":
+            continue
+        moves[name] = found.transform
 
     if others and not moves:
         raise InputError(

@@ -1,0 +1,238 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, special
+from scipy.spatial.distance import cdist
+from sklearn.metrics import adjusted_rand_score
+
+from stkit import InputError, datasets, io, metrics, pp, tl
+from stkit.transport import pair, points
+
+
+def tissue(**options):
+    return datasets.layered_tissue(**{"n_slices": 3, "n_spots": 400, "n_genes": 80} | options)
+
+
+def rows(adata, name):
+    return np.flatnonzero(adata.obs["slice"] == name)
+
+
+def block(adata, centre, name):
+    return adata.obsp["center"][rows(adata, record(centre)["template"])][:, rows(adata, name)]
+
+
+def record(centre):
+    return centre.uns["stkit"]["center"]
+
+
+def shuffle(adata, name):
+    adata.obsm["spatial"][rows(adata, name)] = np.random.default_rng(0).permutation(
+        adata.obsm["spatial"][rows(adata, name)]
+    )
+    return adata
+
+
+@pytest.fixture(scope="module")
+def aligned():
+    adata = tissue(n_spots=600, crop=0.15)
+    adata = adata[np.random.default_rng(0).permutation(adata.n_obs)].copy()
+    tl.align(adata)
+    return adata
+
+
+@pytest.fixture
+def adata(aligned):
+    return aligned.copy()
+
+
+@pytest.mark.parametrize("cost", ["kl", "euclidean"])
+def test_x_is_the_weighted_average_over_the_stored_plans(adata, cost):
+    adata.obs["cells"] = np.random.default_rng(0).integers(1, 4, adata.n_obs)
+    shares, before = {"s1": 1, "s2": 2, "s3": 5}, adata.X.copy()
+    centre = tl.center(adata, template="s2", slice_weights=shares, weights="cells", cost=cost, rank=6)
+    plans = {name: block(adata, centre, name).toarray() for name in shares}
+    sums = sum(share * plans[name] @ adata.X[rows(adata, name)] for name, share in shares.items())
+    mass = sum(share * plans[name].sum(axis=1, keepdims=True) for name, share in shares.items())
+    assert sparse.issparse(centre.X)
+    np.testing.assert_allclose(centre.X.toarray(), sums / mass, rtol=1e-4, atol=1e-5)
+    assert list(centre.obs_names) == list(adata.obs_names[rows(adata, "s2")])
+    assert list(centre.obs["n_slices"]) == list(sum(plan.any(axis=1) for plan in plans.values()))
+    assert centre.obs["n_slices"].min() < centre.obs["n_slices"].max() == 3
+    cells = centre.obs["cells"] / centre.obs["cells"].sum()
+    assert (plans["s1"].sum(axis=1) <= cells * (1 + 1e-6)).all()
+    assert (centre.obsm["X_nmf"].shape, centre.varm["nmf"].shape) == ((centre.n_obs, 6), (80, 6))
+    target = centre.X if cost == "kl" else pp.log_normalize(centre.X)
+    assert (
+        np.corrcoef((centre.obsm["X_nmf"] @ centre.varm["nmf"].T).ravel(), target.toarray().ravel())[0, 1]
+        > 0.85
+    )
+    assert (before != adata.X).nnz == 0
+
+
+def test_slices_land_on_their_true_places_and_survive_saving(adata, tmp_path, monkeypatch):
+    monkeypatch.delattr(pair, "align")  # the stored alignment must do
+    centre = tl.center(adata, template="s3")
+    for name, data in (("slices", adata), ("centre", centre)):
+        io.save(data, tmp_path / f"{name}.h5ad")
+    adata, centre = io.load(tmp_path / "slices.h5ad"), io.load(tmp_path / "centre.h5ad")
+    truth, spacing = adata.obsm["spatial_true"], points.spacing(centre.obsm["spatial"])
+    for name in ("s1", "s2"):
+        plan, own = block(adata, centre, name).tocoo(), rows(adata, name)
+        moved = tl.center_transforms(centre)[name].apply(adata.obsm["spatial"][own])
+        for gaps in (
+            truth[rows(adata, "s3")][plan.row] - truth[own][plan.col],
+            centre.obsm["spatial"][plan.row] - moved[plan.col],
+        ):
+            assert np.average(np.hypot(*gaps.T), weights=plan.data) < 1.2 * spacing
+    tl.center_clusters(adata, centre, n_clusters=6)
+    assert adata.obs["center_cluster"].notna().all()
+    assert tl.check_center(adata, centre)["merging_helps"].item()
+
+
+def test_objective_is_the_papers_and_settles():
+    adata = tissue(n_spots=200)
+    tl.align(adata, warp=False, scale=1.0)
+    centre = tl.center(adata, template="s1", overlap=1.0, slice_weights=[1, 1, 1], smoothing=0)
+    fitted = centre.obsm["X_nmf"] @ centre.varm["nmf"].T + 0.01
+    unit, total = points.spacing(centre.obsm["spatial"]), 0
+    for name in ("s1", "s2", "s3"):
+        plan, section = block(adata, centre, name).tocoo(), adata[rows(adata, name)]
+        np.testing.assert_allclose(plan.sum(axis=0), 1 / section.n_obs, rtol=1e-6)
+        u, v = (side / side.sum(axis=1, keepdims=True) for side in (section.X.toarray() + 0.01, fitted))
+        a, b = centre.obsm["spatial"][plan.row] / unit, section.obsm["spatial"][plan.col] / unit
+        total += 0.9 * plan.data @ special.rel_entr(u[plan.col], v[plan.row]).sum(axis=1)
+        total += 0.1 * plan.data @ (cdist(a, a) - cdist(b, b)) ** 2 @ plan.data
+    objective = record(centre)["objective"]
+    assert record(centre)["converged"]
+    assert objective[-1] == pytest.approx(total / 3, abs=2e-3)
+    assert objective[-1] < objective[0]
+    assert not record(tl.center(adata, max_rounds=1))["converged"]
+
+
+def test_clusters_find_the_layers_in_every_slice_even_beyond_the_overlap(adata):
+    centre = tl.center(adata)
+    tl.center_clusters(adata, centre, n_clusters=6)
+    beyond = adata.obsp["center"].getnnz(axis=0) == 0
+    assert beyond.sum() > 30
+    for spots in (beyond, ~beyond):
+        assert adjusted_rand_score(adata.obs["label"][spots], adata.obs["center_cluster"][spots]) > 0.55
+    assert list(centre.obs["center_cluster"]) == list(adata.obs["center_cluster"][centre.obs_names])
+    table = tl.coherence(adata, "center_cluster").set_index("slice")
+    section = adata[rows(adata, "s2")]
+    assert table.loc["s2", "median_counts"] == np.median(np.ravel(section.X.sum(axis=1)))
+    assert table.loc["s2", "coherence"] == metrics.spatial_coherence(
+        section.obsm["spatial"], section.obs["center_cluster"]
+    )
+    tl.center_clusters(adata, centre, normalize="log")
+    assert 4 <= centre.obs["center_cluster"].nunique() <= 9
+
+
+def test_same_result_whatever_the_row_order(adata):
+    first, second = tl.center(adata), tl.center(adata[::-1].copy())
+    np.testing.assert_allclose(first.X.toarray(), second[first.obs_names].X.toarray(), atol=1e-4)
+    np.testing.assert_allclose(
+        first.obsm["X_nmf"], second[first.obs_names].obsm["X_nmf"], rtol=1e-2, atol=1e-2
+    )
+
+
+def test_check_says_when_merging_blurs():
+    adata = tissue()
+    rng = np.random.default_rng(0)  # every spot gets a strong pattern of its own
+    adata.X = sparse.csr_matrix(
+        rng.poisson(adata.X.toarray() * 5 * rng.gamma(4, 0.25, adata.shape)), dtype="f4"
+    )
+    centre = tl.center(adata)
+    row = tl.check_center(adata, centre).iloc[0]
+    assert row["center"] < row["template_alone"]
+    assert row["statement"].startswith("Merging blurs more than it gains")
+    assert record(centre)["slices"]["weight"].max() == pytest.approx(0.5)
+    adata.X = adata.X / 3
+    assert tl.check_center(adata, centre).empty
+
+
+@pytest.mark.parametrize(
+    "options", [{"n_genes": 10}, {"n_slices": 2}, {"n_slices": 1}, {"cells": True, "n_spots": 1500}]
+)
+def test_small_panels_few_slices_and_cells(options):
+    adata = tissue(**options)
+    centre = tl.center(adata)
+    tl.center_clusters(adata, centre, n_clusters=6)
+    assert centre.obsm["X_nmf"].shape[1] == min(15, adata.n_vars)
+    assert record(centre)["slices"]["merged"].all()
+    assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.3
+
+
+def test_a_slice_that_does_not_match_is_left_out(caplog):
+    adata = shuffle(tissue(n_slices=4), "s2")
+    centre = tl.center(adata)
+    assert list(record(centre)["slices"]["merged"]) == [True, False, True, True]
+    assert "Left out" in caplog.text
+    assert block(adata, centre, "s2").nnz == 0
+    tl.center_clusters(adata, centre)
+    assert (adata.obs["center_cluster"].isna() == (adata.obs["slice"] == "s2")).all()
+    with pytest.raises(InputError, match="No other slice matches 's2'"):
+        tl.center(adata, template="s2")
+
+
+def test_a_slice_cut_off_by_bad_neighbours_still_joins_the_template():
+    adata = shuffle(shuffle(tissue(n_slices=5), "s3"), "s4")
+    adata.obsm["spatial"][rows(adata, "s4")] = adata.obsm["spatial"][rows(adata, "s4")][::-1]
+    assert list(tl.center_transforms(tl.center(adata, template="s1"))) == ["s1", "s2", "s5"]
+
+
+def test_a_stale_alignment_is_redone(adata):
+    with pytest.raises(InputError, match="No other slice matches"):
+        tl.center(shuffle(adata[adata.obs["slice"] != "s3"].copy(), "s2"))
+
+
+def test_centres_stay_within_a_specimen():
+    adata = tissue(n_slices=4)
+    adata.obs["specimen"] = np.where(adata.obs["slice"].isin(["s1", "s2"]), "P", "Q")
+    with pytest.raises(InputError, match="`specimen`: P, Q"):
+        tl.center(adata)
+    first, second = tl.center(adata, specimen="P"), tl.center(adata, template="s3")
+    for centre in (first, second, first):
+        tl.center_clusters(adata, centre, n_clusters=3)
+    assert list(record(second)["slices"]["slice"]) == ["s3", "s4"]
+    assert (adata.obs["center_cluster"].str[0] == adata.obs["specimen"]).all()
+    tl.center(adata, template="s4")
+    with pytest.raises(InputError, match="not the latest"):
+        tl.center_clusters(adata, second)
+
+
+def test_log_values_need_the_euclidean_cost(adata):
+    adata.X = pp.log_normalize(adata.X)
+    with pytest.raises(InputError, match="log-transformed"):
+        tl.center(adata)
+    centre = tl.center(adata, cost="euclidean")
+    assert centre.X.max() <= adata.X.max()
+    assert tl.markers(centre, "label")["p_adjusted"].min() < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"template": "s11"}, "Did you mean 's1'"),
+        ({"specimen": "nobody"}, "specimens has no"),
+        ({"rank": 0}, "rank is 0"),
+        ({"cost": "gkl"}, "Did you mean 'kl'"),
+        ({"smoothing": 2}, "smoothing is 2"),
+        ({"slice_weights": [1, 1]}, "3 numbers"),
+        ({"slice_weights": {"s1": -1}}, "0 or more"),
+        ({"slice_weights": [0, 0, 0]}, "all have weight 0"),
+    ],
+)
+def test_bad_options(adata, options, message):
+    with pytest.raises(InputError, match=message):
+        tl.center(adata, **options)
+
+
+def test_dlpfc_layers_and_held_out_counts(data_dir):
+    adata = io.read_slices([data_dir / f"dlpfc/{number}.h5ad" for number in range(151673, 151677)])
+    centre = tl.center(adata)
+    tl.center_clusters(adata, centre, n_clusters=7)
+    known = centre.obs.dropna(subset="label")
+    assert adjusted_rand_score(known["label"], known["center_cluster"]) > 0.55
+    assert tl.check_center(adata, centre)["merging_helps"].item()
+    ranks = tl.markers(centre, "label").set_index(["group", "gene"])["rank"]
+    assert (ranks[pd.MultiIndex.from_tuples([("L5", "PCP4"), ("WM", "MOBP"), ("L5", "TRABD2A")])] < 60).all()
