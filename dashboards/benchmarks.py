@@ -24,42 +24,38 @@ class Benchmarks(View):
     def build(self) -> list[Any]:
         if self.scores.empty:
             raise InputError("No scores: no served folder has any in its metrics.csv.")
-        steps = (
-            self.scores.groupby("step", sort=False)["method"]
-            .nunique()
-            .sort_values(ascending=False, kind="stable")
+        by_step = self.scores.groupby("step", sort=False)
+        steps = by_step["method"].nunique().sort_values(ascending=False, kind="stable")
+        step, self.several = (
+            self.select("step", "Step", list(steps.index)),
+            self.scores["dataset"].nunique() > 1,
         )
-        step = self.select("step", "Step", list(steps.index), width=220)
-        metrics = lambda name: list(self.scores.loc[self.scores["step"] == name, "metric"].unique())  # noqa: E731
-        metric = self.select("metric", "Score across datasets", metrics(step.value), width=220)
-        step.param.watch(
-            lambda event: metric.param.update(options=metrics(event.new), value=metrics(event.new)[0]),
-            "value",
-            precedence=0,
+        # Scores that the most methods have come first.
+        metrics = {
+            name: list(
+                own["metric"].value_counts(sort=False).sort_values(ascending=False, kind="stable").index
+            )
+            for name, own in by_step
+        }
+        metric = self.select("metric", "Score across datasets", metrics[step.value], width=220)
+        metric.visible = self.several
+        pn.bind(
+            lambda name: metric.param.update(options=metrics[name], value=metrics[name][0]), step, watch=True
         )
-        metric.visible = self.scores["dataset"].nunique() > 1
         return [pn.Row(step, metric), following(self.draw, step, metric)]
 
     def draw(self, step: str, metric: str) -> pn.Column:
         scores = self.scores[self.scores["step"] == step]
         own, across = scores[scores["dataset"] == self.results.name], scores[scores["metric"] == metric]
-        parts = [words(self.results.name, "heading")]
-        named = own.assign(metric=own["metric"].str.replace("_", " "))
-        parts.append(
-            figure(pl.bars(named, "method", "value", by="metric"))
-            if len(own)
-            else words("This dataset has no scores for this step.", "note")
-        )
-        if self.scores["dataset"].nunique() > 1 and len(across):
-            parts += [
-                words(f"{metric.replace('_', ' ')} in each dataset", "heading"),
-                figure(pl.bars(across, "method", "value", by="dataset")),
-            ]
-        wide = scores.pivot_table(
-            "value", ["dataset", "subject", "method"], "metric", sort=False
-        ).reset_index()
-        return pn.Column(
-            *parts,
-            words(f"Bars are means over slices or pairs. {pl.explain(scores['metric'].unique())}"),
-            table(wide, "scores"),
-        )
+        names = "method" if own["method"].nunique() > 1 or own["subject"].nunique() > 20 else "subject"
+        parts = [words(self.results.name, "heading"), words("This dataset has no such scores.", "note")]
+        if len(own):
+            parts[1] = figure(
+                pl.bars(own.assign(metric=own["metric"].str.replace("_", " ")), names, "value", by="metric")
+            )
+        if self.several and len(across):
+            parts.append(words(f"{metric.replace('_', ' ')} in each dataset", "heading"))
+            parts.append(figure(pl.bars(across, "method", "value", by="dataset", shared=True)))
+        wide = scores.pivot_table("value", ["dataset", "subject", "method"], "metric", sort=False)
+        meaning = words(f"Bars are means over slices or pairs. {pl.explain(wide.columns)}")
+        return pn.Column(*parts, meaning, table(wide.reset_index(), "scores"))

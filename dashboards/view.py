@@ -132,7 +132,7 @@ def table(frame: pd.DataFrame, name: str, *, on_row: Callable[[pd.Series], None]
         show_index=False,
         disabled=True,
         selectable=1 if on_row else False,
-        pagination="local" if len(frame) > 12 else None,
+        pagination="remote" if len(frame) > 12 else None,
         page_size=12,
         layout="fit_data_table",
         stylesheets=[".tabulator { font-size: 13px; }"],

@@ -20,15 +20,24 @@ def _ticks(names: Any) -> list[tuple[int, str]]:
 
 
 def bars(
-    table: pd.DataFrame, names: str, values: str, *, by: str | None = None, columns: int = 4, width: int = 200
+    table: pd.DataFrame,
+    names: str,
+    values: str,
+    *,
+    by: str | None = None,
+    shared: bool = False,
+    width: int = 200,
 ) -> hv.Layout:
-    """A bar of `values` for each of `names`, in one panel for each value of `by`. stkit's own bar is blue."""
+    """The mean of `values` for each of `names`, in one panel for each value of `by`.
+
+    Panels reach to 1, or to their largest value, or with `shared` to the table's. stkit's own bar stands out.
+    """
     table = table.dropna(subset=values).astype({names: str})
-    order, panels = list(table[names].unique()), []
-    limits = (min(0, 1.25 * table[values].min()), max(1e-9, 1.25 * table[values].max()))
-    for title, own in (
-        table.groupby(by, sort=False, observed=True) if by else [(values.replace("_", " "), table)]
-    ):
+    order, columns, panels = list(table[names].unique()), 4, list[hv.Overlay]()
+    groups = table.groupby(by, sort=False, observed=True) if by else [(values.replace("_", " "), table)]
+    for title, own in groups:
+        span = (table if shared else own)[values]
+        limits = (min(0, 1.25 * span.min()), 1.25 * max(1, span.max()))
         means = own.groupby(names, sort=False)[values].mean()
         at, ends = np.array([order.index(name) for name in means.index]), means.to_numpy(float)
         shades = [SAFE[0] if name == "stkit" or "stkit" not in order else _OTHERS for name in means.index]

@@ -164,6 +164,9 @@ def _raster(xy: np.ndarray, paint: Paint, window: Any) -> hv.Image:
 
 def square(layers: list[Any], title: str, frame: Frame, size: int, **options: Any) -> Any:
     """Layers over each other at equal scales, with a scale bar where the units are known."""
+    for layer in layers:  # HoloViews links the zoom of axes that have one label
+        for axis in layer.kdims[:2]:
+            axis.label = f"{axis.name} within {frame.reach}"
     figure = hv.Overlay(layers) if len(layers) > 1 else layers[0]
     tools = {"default_tools": _TOOLS, "active_tools": ["pan"]}
     limits = dict.fromkeys(["xlim", "ylim"], (-frame.reach, frame.reach))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import holoviews as hv
@@ -19,20 +20,22 @@ _OVERLAID = 150_000  # spots of a slice that an overlay draws; its pixels could 
 
 
 def frames(adata: AnnData, basis: str) -> dict[str, Frame]:
-    """Each slice's frame. Slices of one stack share theirs, and all have the same reach."""
+    """Each slice's frame. Slices of one stack share theirs."""
     xy, rows = _access.positions(adata, basis), _access.slice_rows(adata)
     stacked = basis in (keys.ALIGNED, keys.RIGID) and keys.STACK in adata.obs
     roots = {name: str(adata.obs[keys.STACK].iloc[own[0]]) if stacked else name for name, own in rows.items()}
     members = _access.slice_rows(adata, keys.STACK) if stacked else rows
     units = {root: _access.um_per_unit(adata, rows[root][0]) if root in rows else np.nan for root in members}
     found = {root: Frame.around(xy[own], units[root]) for root, own in members.items()}
-    reach = max((frame.reach for frame in found.values() if frame.to_scale), default=1.0)
-    return {
-        name: replace(
-            found[root], reach=reach, factor=found[root].factor * (1 if found[root].to_scale else reach)
-        )
-        for name, root in roots.items()
-    }
+    # Frames of about one size get one reach. A much smaller one would be a speck, so it starts a new size.
+    reaches = sorted((frame.reach for frame in found.values() if frame.to_scale), reverse=True) or [1.0]
+    common = dict(
+        zip(reaches, accumulate(reaches, lambda last, own: last if own > last / 2 else own), strict=True)
+    )
+    for root, frame in found.items():
+        reach = common[frame.reach] if frame.to_scale else reaches[0]
+        found[root] = replace(frame, reach=reach, factor=frame.factor * (1 if frame.to_scale else reach))
+    return {name: found[root] for name, root in roots.items()}
 
 
 def spatial(
@@ -276,7 +279,14 @@ def _lines(ends: np.ndarray, alpha: float) -> hv.Segments:
 
 
 def plan(
-    a: AnnData, b: AnnData, matches: Any, *, color: Any = None, title: str = "", size: int = 260
+    a: AnnData,
+    b: AnnData,
+    matches: Any,
+    *,
+    color: Any = None,
+    basis: str = keys.SPATIAL,
+    title: str = "",
+    size: int = 260,
 ) -> hv.Overlay:
     """Two single slices side by side, with lines for a sample of a plan such as `align_pair(a, b).plan`."""
     both = (
@@ -287,7 +297,7 @@ def plan(
     colours = Paint.of(np.concatenate(both))
     sides = [
         Frame.around(xy)(xy) + np.float32([shift, 0])
-        for xy, shift in zip(map(_access.positions, (a, b)), (-1, 1), strict=True)
+        for xy, shift in zip([_access.positions(side, basis) for side in (a, b)], (-1, 1), strict=True)
     ]
     lines = np.hstack(
         [xy[ends] for xy, ends in zip(sides, _some_matches(sparse.csr_matrix(matches), 40), strict=True)]

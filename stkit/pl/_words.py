@@ -14,6 +14,9 @@ GLOSSARY = {
     "overlap": "the share of the first slice that was matched",
     "neighbour_agreement": "how often the nearest spot of the moved slice has the same label",
     "coverage": "the share of spots that have such a neighbour",
+    "evidence": "how far the fit's agreement exceeds what unrelated tissue gives by chance",
+    "relative": "the error on held-out counts, as a share of that without denoising",
+    "coherence": "how much more often neighbours share a group than by chance, as a z-score",
     "ARI": "agreement of domains with labels, from 0 (chance) to 1",
     "NMI": "the same, by shared information",
     "batch_entropy": "how well slices mix among neighbours",
@@ -89,6 +92,8 @@ def domains(results: Results) -> Iterator[Finding]:
     chosen = results.record.get("domains", {}).get(keys.DOMAIN, {}).get("automatic")
     sentence = f"The tissue divides into {results.adata.obs[keys.DOMAIN].nunique()} domains"
     yield False, sentence + (", a number chosen from the data." if chosen else ", as requested.")
+    for ari in results.optional("domain_scores").get("ARI", ()):
+        yield False, f"They agree with the labels at ARI {ari:.2f}, where 0 is chance and 1 is identical."
     if len(sharing := results.optional("domain_sharing")):
         for row in sharing[sharing["present"] & (sharing["status"] == "specific")].itertuples():
             yield (
