@@ -21,7 +21,7 @@ from stkit.transport.points import averager
 from stkit.transport.threads import blocks
 
 _NEIGHBOURS = 6
-_FEWEST_COMPONENTS = 12
+_FEWEST_COMPONENTS = 16
 _POOLED = 0.5
 _MATCHED = 1500  # spots of a slice that are matched with as many from the others
 _STIFFNESS = 0.3  # ridge on a slice's linear map, as a share of the mean variance
@@ -99,19 +99,17 @@ def prepare(
     totals = row_sums(counts)
     typical, neighbours = np.median(totals[totals > 0]), spatial_neighbours(xy, slices, _NEIGHBOURS)
     genes, x, plain = spatial_components(
-        logged(counts, 2 * typical), neighbours, slice_numbers(slices), usable, settings, rng
+        logged(counts, 3 * typical), neighbours, slice_numbers(slices), usable, settings, rng
     )
     sizes = []
     for rows in slices:
-        weights = (
-            totals[rows] / (totals[rows] + np.median(totals[rows]) + 1e-6) + 1e-3
-        )  # shallow spots are noisy
+        weights = np.minimum(totals[rows] / min(3 * typical, 150), 1) + 1e-3  # very shallow spots are noisy
         size, explained = best_size(xy[rows], plain[rows], weights, rng)
         sizes.append(settings.neighbours or size)
         # Where place explains much of a cell, an unlike neighbour lies across a border. Elsewhere it is just
         # another cell type in the same region.
         x[rows] = smooth(
-            xy[rows], x[rows], weights, sizes[-1], float(np.interp(explained, [0.25, 0.4], [0, 1.5]))
+            xy[rows], x[rows], weights, sizes[-1], float(np.interp(explained, [0.25, 0.4], [0, 2]))
         )
     match_slices(x, [rows[usable[rows]] for rows in slices], slices, rng)
     if couplings is not None:

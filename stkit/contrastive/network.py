@@ -53,7 +53,7 @@ class Network(nn.Module):
 
     def __init__(self, n_features: int, settings: Settings) -> None:
         super().__init__()
-        width, self.edge_weight = settings.width, np.float32(settings.edge_weight)
+        width, self.edge_weight = settings.width or n_features, np.float32(settings.edge_weight)
         self.first = Linear(
             n_features, settings.hidden, weight_initializer="glorot", bias_initializer="zeros"
         )
@@ -61,6 +61,10 @@ class Network(nn.Module):
         self.activation = nn.PReLU()
         self.head = nn.Sequential(nn.Linear(width, settings.head), nn.ELU(), nn.Linear(settings.head, width))
         self.read_out = nn.Linear(width, n_features)
+        self.shortcut = nn.Parameter(torch.eye(n_features, width)) if settings.shortcut else None
+        if settings.shortcut:  # training starts from the inputs themselves
+            nn.init.zeros_(self.second.lin.weight)
+            nn.init.eye_(self.read_out.weight)
 
     def forward(self, batch: Batch, mask: Tensor | float = 1, kept: np.ndarray | bool = True) -> Tensor:
         """Embed the batch's spots. `mask` has a row for each node within one hop; `kept` covers the edges."""
@@ -71,5 +75,7 @@ class Network(nn.Module):
         )
         # The first convolution sums its inputs before weighting them, so no gradient crosses its many edges.
         x = nn.functional.embedding_bag(source, batch.x, starts, mode="sum", per_sample_weights=weights)
-        x = self.second(self.activation(self.first(x * mask)), torch.stack([source[:n], target]), weights[:n])
-        return self.activation(x.index_select(0, batch.order))
+        x = x * mask
+        z = self.second(self.activation(self.first(x)), torch.stack([source[:n], target]), weights[:n])
+        z = self.activation(z.index_select(0, batch.order))
+        return z if self.shortcut is None else z + x[batch.order] @ self.shortcut

@@ -19,7 +19,8 @@ class Settings:
     n_components: int = 32
     neighbours: int | None = None  # None chooses for each slice
     edge_weight: float = 0.1
-    width: int = 32
+    width: int | None = None  # None keeps the number of inputs
+    shortcut: bool = True
     hidden: int = 64
     head: int = 64
     communities: str = "spatial"  # or "expression", "embedding" (the first stage), "none"
@@ -27,21 +28,21 @@ class Settings:
     mask_rates: tuple[float, float] = (0.1, 0.2)
     drop_rates: tuple[float, float] = (0.2, 0.7)
     temperature: float = 0.6
-    spatial_weight: float = 1.5
+    spatial_weight: float = 5.0
     spatial_distances: bool = True
     triplet_weight: float = 3.0
     reconstruction_weight: float = 3.0
     sum_slices: bool = False
-    margin: float = 5.0
+    margin: float = 9.0
     n_matches: int = 20
     match_spots: int = 1500
     use_alignment: bool = True
     batch_size: int = 256
     learning_rate: float = 0.01
     anneal: bool = True
-    steps: int = 300
-    min_steps: int = 200
-    patience: int = 100
+    steps: int = 150
+    min_steps: int = 100
+    patience: int = 50
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -60,7 +61,7 @@ class Settings:
                     and 0 <= value < np.inf
                     and (zero or value > 0)
                 )
-                valid |= name == "neighbours" and value is None
+                valid |= value is None and field.default is None
                 wanted = f"a {'whole ' * whole}number {'from' if zero else 'above'} 0"
             if not valid:
                 raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")
@@ -74,8 +75,10 @@ PRESETS = {
         n_components=50,
         edge_weight=1.0,
         width=50,
+        shortcut=False,
         hidden=100,
         head=256,
+        spatial_weight=1.5,
         triplet_weight=1.0,
         margin=1.0,
         spatial_distances=False,
@@ -89,5 +92,6 @@ PRESETS = {
         anneal=False,
         steps=1500,
         min_steps=500,
+        patience=100,
     ),
 }
