@@ -17,7 +17,7 @@ _WIDEST = np.cos(np.radians(76))  # between a hexagonal grid's 60 degrees and a 
 def adjacent_pairs(xy: np.ndarray) -> np.ndarray:
     """Edges × 2 row numbers: four neighbours on a square grid, six on a hexagonal one, about four for cells.
 
-    Two of each other's nearest spots are adjacent unless a third lies between them, seeing them at a wide angle.
+    Two near spots are adjacent unless a third lies between them, and so sees them at a wide angle.
     """
     distances, near = (found[:, 1:] for found in points.nearest(xy, xy, _CANDIDATES + 1))
     places = xy[:, 0] + 1j * xy[:, 1]
@@ -40,8 +40,8 @@ def adjacent_pairs(xy: np.ndarray) -> np.ndarray:
 def spatial_coherence(xy: Any, labels: Any, *, n_permutations: int | None = None, rng: int = 0) -> float:
     """The absolute z-score of the entropy of adjacent spots' label pairs, against shuffled labels.
 
-    Unlabelled spots are left out. The score grows with the number of spots, and is NaN where shuffling changes
-    nothing. By default there are 1,000 permutations, falling to 100 on large slices.
+    Unlabelled spots are left out. The score grows with the number of spots, and is NaN where shuffling
+    changes nothing. By default there are 1,000 permutations, falling to 100 on large slices.
     """
     codes, xy = pd.Categorical(labels).remove_unused_categories().codes, np.asarray(xy, dtype=float)
     if (

@@ -19,7 +19,7 @@ from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import pair
 from stkit.transport.center import Merger, Settings
 from stkit.transport.pair import Slice
-from stkit.transport.threads import spread
+from stkit.transport.threads import one_blas_thread, spread
 from stkit.transport.transform import Transform
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 CENTER = "center"  # in obsp of the slices, and in uns["stkit"] of the centre
 
 
+@one_blas_thread
 def center(
     adata: AnnData,
     *,
@@ -65,8 +66,8 @@ def center(
     overlap
         The share of the template that each slice must match, or "auto" to estimate it.
     slice_weights
-        One weight for each slice, by name or in order. A template of weight 0 adds no counts. By default they
-        are equal, except that a slice that differs from the template by more than chance falls to half at most.
+        One weight for each slice, by name or in order. A template of weight 0 adds no counts. By default,
+        a slice has the template's weight if the two differ only by chance, falling to half if by much more.
     smoothing
         How far each sweep of the factorisation draws a spot's factors to its neighbours', from 0 (as in the
         paper) to 1. `X` is never smoothed.
@@ -159,9 +160,7 @@ def read_slices(adata: AnnData, names: list[str], inputs: Inputs, weights: str |
     if len({side.is_counts for side in slices.values()}) > 1 or any(
         side.values.data.min(initial=0) < 0 for side in slices.values()
     ):
-        raise InputError(
-            "A centre needs counts in every slice, or log values in every slice, but not scaled ones. Give counts."
-        )
+        raise InputError("A centre cannot merge scaled values, or counts with log values. Give counts.")
     return slices
 
 
@@ -177,9 +176,7 @@ def _pick_specimen(
         return home, members[home]
     options = [home for home, names in members.items() if len(names) > 1] or list(members)
     if len(options) > 1:
-        raise InputError(
-            f"A centre merges the slices of one specimen. Pick one with `specimen`: {', '.join(options[:12])}."
-        )
+        raise InputError(f"A centre stays within a specimen. Pick a `specimen`: {', '.join(options[:12])}.")
     return options[0], members[options[0]]
 
 
@@ -235,12 +232,10 @@ def _moves(
         if verdict == "good":
             sure.merge(a, b)
     unsure = [name for name in others if not sure.connected(name, template) and (template, name) not in tried]
-    settings = replace(
-        settings, **{option: bool(record["parameters"][option]) for option in ("warp", "allow_mirror")}
-    )
-    for name, found in zip(
-        unsure, spread(lambda name: pair.align(slices[template], slices[name], settings), unsure), strict=True
-    ):
+    given = record["parameters"]
+    settings = replace(settings, warp=bool(given["warp"]), allow_mirror=bool(given["allow_mirror"]))
+    direct = spread(lambda name: pair.align(slices[template], slices[name], settings), unsure)
+    for name, found in zip(unsure, direct, strict=True):
         if found.verdict == "doubtful" and (stack == stack[name]).sum() == 1:
             logger.warning("Slice %r is merged, but its match with %r is doubtful.", name, template)
         elif found.verdict != "good":

@@ -12,11 +12,13 @@ from stkit.tl._align_pair import Inputs
 from stkit.tl._center import center_transforms, read_slices, stored_center
 from stkit.transport.center import Merger, Settings
 from stkit.transport.rows import log_normalize
+from stkit.transport.threads import one_blas_thread
 
 _GENES = 200
 _COLUMNS = ["specimen", "template", "center", "template_alone", "merging_helps", "statement"]
 
 
+@one_blas_thread
 def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFrame:
     """Hold out half of the template's counts, merge again without them, and see what predicts them better.
 
@@ -26,36 +28,31 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     Returns
     -------
     One row: `specimen`, `template`, the scores of the `center` and of the `template_alone`, whether
-    `merging_helps`, and a plain `statement`. No row for a single slice, or for values that are not whole counts.
+    `merging_helps`, and a plain `statement`. A single slice, or values that are not whole counts, get no row.
     """
-    record = stored_center(centre)
+    record, moves = stored_center(centre), center_transforms(centre)
     parameters, template = record["parameters"], record["template"]
-    inputs, settings = (
-        kind(*(parameters.get(field.name) for field in fields(kind))) for kind in (Inputs, Settings)
-    )
-    shares = record["slices"].query("merged").set_index("slice")["weight"]
-    names = [template, *shares.index.drop(template)]
-    slices, moves = (
-        list(read_slices(adata, names, inputs, parameters.get("weights")).values()),
-        center_transforms(centre),
-    )
-    kept, held_out = halves(slices[0].values, np.random.default_rng(rng))
-    if len(names) < 2 or (slices[0].values.data % 1).any() or not (kept.nnz and held_out.nnz):
+    inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))
+    settings = Settings(*(parameters.get(field.name) for field in fields(Settings)))
+    names = sorted(moves, key=lambda name: name != template)
+    first, *others = read_slices(adata, names, inputs, parameters.get("weights")).values()
+    kept, held_out = halves(first.values, np.random.default_rng(rng))
+    if (first.values.data % 1).any() or not (others and kept.nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")
-    slices[0] = replace(slices[0], values=kept)
-    merger = Merger(slices, [moves[name] for name in names], shares[names].to_numpy(), settings)
+    shares = record["slices"].set_index("slice")["weight"][names].to_numpy()
+    merger = Merger([replace(first, values=kept), *others], [moves[name] for name in names], shares, settings)
     merger.transport()
-    together, alone = (held_out_score(guess, held_out) for guess in (merger.average(), kept))
+    together, alone = (_score(guess, held_out) for guess in (merger.average(), kept))
     helps = together > alone
     statement = (
-        f"Merging {'gains more than it blurs' if helps else 'blurs more than it gains'}: the centre predicts the "
-        f"template's held-out counts with correlation {together:.3f}, and the template's other half with {alone:.3f}."
+        f"Merging {'gains more than it blurs' if helps else 'blurs more than it gains'}: the template's "
+        f"held-out counts correlate {together:.3f} with the centre, and {alone:.3f} with its other half."
     ) + ("" if helps else " The sections differ spot by spot, so use single slices for fine detail.")
     return pd.DataFrame([[record["specimen"], template, together, alone, helps, statement]], columns=_COLUMNS)
 
 
-def held_out_score(guess: sparse.csr_matrix, held_out: sparse.csr_matrix) -> float:
-    """Mean correlation across spots, after log-normalising, of the most expressed genes. A flat gene scores 0."""
+def _score(guess: sparse.csr_matrix, held_out: sparse.csr_matrix) -> float:
+    """Mean correlation across spots of the top genes, log-normalised. A flat gene scores 0."""
     genes = np.argsort(-np.asarray(held_out.sum(axis=0)).ravel(), kind="stable")[:_GENES]
     x, y = (log_normalize(side)[:, genes].astype(float) for side in (guess, held_out))
 

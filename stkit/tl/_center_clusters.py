@@ -30,8 +30,8 @@ def center_clusters(
 ) -> None:
     """Run k-means on the centre's factors, and write `obs[key_added]` of the centre and of its slices.
 
-    A slice's spot takes the cluster that sends it the most mass. One beyond the overlap takes the cluster whose
-    matched spots its neighbourhood resembles most. Slices left out of the centre get missing values.
+    A slice's spot takes the cluster that sends it the most mass. Beyond the overlap, it takes the one that
+    its neighbourhood resembles most. Slices left out of the centre get missing values.
 
     Parameters
     ----------

@@ -25,8 +25,8 @@ def coherence(
 
     Returns
     -------
-    One row a `slice`: `labels` (the column's name), `spots`, `median_counts` and `coherence`. Few counts or few
-    spots alone lower the score, so they stand beside it. `median_counts` is NaN for data without counts.
+    One row a `slice`: `labels` (the column's name), `spots`, `median_counts` (NaN without counts) and
+    `coherence`. Few counts or few spots alone lower the score, which is why they stand beside it.
     """
     labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs"))
     xy = _access.positions(adata, spatial_key, slice_key)

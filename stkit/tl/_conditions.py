@@ -14,6 +14,7 @@ from stkit.transport import points
 
 _LEAST_SPOTS = 10  # of a domain in a specimen, for that specimen to count
 _LEAST_COUNTS = 10  # of a gene in a comparison
+_TOO_FEW = "Too few specimens for a test: each condition needs two. Slices and spots are not replicates."
 _COLUMNS = [
     "group",
     "condition",
@@ -45,8 +46,8 @@ def compare_conditions(
     Returns
     -------
     One row for each `group`, `condition` and `gene`, strongest first: `reference`, `log2_fold_change`,
-    `p_value`, `p_adjusted`, the specimens on each side (`n_condition`, `n_reference`) and `note`. A group that
-    one side lacks has one row, with an empty `gene`.
+    `p_value`, `p_adjusted`, the specimens on each side (`n_condition`, `n_reference`) and `note`. A group
+    that one side lacks has one row, with an empty `gene`.
     """
     labels, conditions = (
         pd.Categorical(_access.lookup(adata.obs, key, "obs")).remove_unused_categories()
@@ -121,9 +122,7 @@ def _compare(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
         df = n + m - 2
         variances = (n * logs[:n].var(axis=0) + m * logs[n:].var(axis=0)) / df * (1 / n + 1 / m)
     else:
-        table["note"] = (
-            "Too few specimens for a test: each condition needs two or more. Slices and spots are not replicates."
-        )
+        table["note"] = _TOO_FEW
         return table.iloc[np.argsort(-np.abs(effects), kind="stable")]
     p_values = moderated_t(effects, variances, df, logs.mean(axis=0))
     note = "Paired within specimens." if paired else ""
@@ -133,7 +132,7 @@ def _compare(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
 
 
 def _log_normalize(sums: np.ndarray) -> np.ndarray:
-    """log2 counts at one depth. Depth is the median ratio, so a few strong changes do not shift other genes."""
+    """log2 counts at one depth. Depth is the median ratio, which a few strong changes do not shift."""
     depths = sums.sum(axis=1, keepdims=True)
     common = np.log(sums[:, (sums >= 5).all(axis=0)])
     if common.shape[1] >= 5:

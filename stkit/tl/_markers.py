@@ -12,7 +12,7 @@ from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust, rank_sums
 from stkit.transport import points
-from stkit.transport.rows import log_normalize, with_data
+from stkit.transport.rows import log_normalize, row_sums, with_data
 
 _SAMPLE = 256
 
@@ -36,12 +36,12 @@ def markers(
 
     Returns
     -------
-    One row for each `group` and `gene`, best first: its `rank`, the z `score`, `auc`, `log2_fold_change`, the
-    share of spots with the gene (`fraction_in`, `fraction_out`), `p_value` and, within the group, `p_adjusted`.
+    One row for each `group` and `gene`, best first: its `rank`, the z `score`, `auc`, `log2_fold_change`,
+    the share of spots with the gene (`fraction_in`, `fraction_out`), `p_value` and `p_adjusted`.
     """
     labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs")).remove_unused_categories()
     sets = _sets(labels, groups, groupby)
-    values, codes = measured(adata, layer, slice_key)[0], labels.codes
+    values, codes = _measured(adata, layer, slice_key), labels.codes
     if (codes < 0).any():
         values, codes = values[codes >= 0], codes[codes >= 0]
     ranks, ties = rank_sums(values, codes)
@@ -103,33 +103,47 @@ def _sets(labels: pd.Categorical, groups: Any, groupby: str) -> list[tuple[str, 
     return sets
 
 
-def measured(adata: AnnData, layer: str | None, slice_key: str) -> tuple[sparse.csr_matrix, bool]:
-    """Log-normalised measurements, and whether they came as counts."""
+def _measured(adata: AnnData, layer: str | None, slice_key: str) -> sparse.csr_matrix:
+    """Log-normalised measurements. Values that are logged in every slice stand as they are."""
     try:
-        values, is_counts = pp.counts(adata, layer=layer, slice_key=slice_key), True
+        counts = pp.counts(adata, layer=layer, slice_key=slice_key)
     except InputError:
-        values, is_counts = _access.matrix(adata, layer, slice_key), False
-        if values.nnz and values.data.min() < 0:
+        logs = _access.matrix(adata, layer, slice_key)
+        fractions, slices = row_sums(logs, logs.data % 1), _access.slice_rows(adata, slice_key).values()
+        if not (
+            all(fractions[rows].any() for rows in slices) and 0 <= logs.data.min() <= logs.data.max() < 30
+        ):
             raise
-    refuse_fitted(adata, values)
-    return (log_normalize(values) if is_counts else values), is_counts
+        refuse_fitted(adata, logs)
+        refuse_fitted(adata, logs.expm1())
+        return logs
+    refuse_fitted(adata, counts)
+    return log_normalize(counts)
 
 
 def refuse_fitted(adata: AnnData, values: sparse.csr_matrix) -> None:
-    """Measurements carry noise in every direction; the output of a model does not."""
-    sample = values[:: 1 + values.shape[0] // _SAMPLE]
-    sample = (
-        sample[:, np.argsort(-sample.count_nonzero(axis=0), kind="stable")[:_SAMPLE]].toarray().astype(float)
-    )
+    """Refuse what `denoise` returned, a centre's WH, and whatever else lacks noise in most directions."""
+    rows = slice(None, None, 1 + values.shape[0] // _SAMPLE)
+    genes = np.argsort(-values[rows].count_nonzero(axis=0), kind="stable")[:_SAMPLE]
+    sample = values[rows][:, genes].toarray().astype(float)
+    if not (sample % 1).any():
+        return
     spread = sample.std(axis=0)
     standard = (sample - sample.mean(axis=0))[:, spread > 0] / spread[spread > 0]
     strengths = np.linalg.svd(standard, compute_uv=False)[:-1] ** 2
-    noiseless = (
-        len(strengths) > 16
-        and (sample % 1).any()
-        and strengths[len(strengths) // 2 :].sum() < 1e-4 * strengths.sum()
+    weak = strengths[len(strengths) // 2 :].sum() < 1e-4 * strengths.sum()
+    is_product = (
+        keys.NMF in adata.obsm
+        and "nmf" in adata.varm
+        and np.allclose(
+            sample, np.asarray(adata.obsm[keys.NMF])[rows] @ np.asarray(adata.varm["nmf"])[genes].T, atol=0
+        )
     )
-    if noiseless or adata.uns.get(keys.UNS, {}).get("denoised"):
+    if (
+        (weak and len(strengths) > 16 and np.mean(sample > 0) > 0.5)
+        or is_product
+        or adata.uns.get(keys.UNS, {}).get("denoised")
+    ):
         raise InputError(
             "These values are low-rank or denoised, and their small variance would make nearly every gene "
             "significant. Test the measured counts, or a centre's X."

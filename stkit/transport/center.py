@@ -133,7 +133,7 @@ class Merger:
     def _mean(
         self, values: list[sparse.csr_matrix], pooling: sparse.csr_matrix | None = None
     ) -> sparse.csr_matrix:
-        """Each spot's mean of what reaches it, weighted by plan mass and slice share; then mixed by `pooling`."""
+        """Each spot's mean of what reaches it, by plan mass and slice share. `pooling` then mixes spots."""
         reach = sparse.hstack(
             [plan * share for plan, share in zip(self._plans, self.shares, strict=True)], "csr"
         )
@@ -167,10 +167,9 @@ class Merger:
 def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.csr_matrix:
     """A blurred plan between the spots that have a counterpart once `pose` lays `b` on `a`."""
     sites = [side.reduced() for side in joint_features((a.xy, b.xy), (a.values, b.values), counts=is_counts)]
-    width = smoothing(*sites, pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy))
-    return soft_plan(
-        a.xy, pose.apply(b.xy), (a.weights, b.weights), Context.of(sites, (a.xy, b.xy), pose, width)
-    )
+    width = smoothing(sites[0], sites[1], pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy))
+    context = Context.of(sites, (a.xy, b.xy), pose, width)
+    return soft_plan(a.xy, pose.apply(b.xy), (a.weights, b.weights), context)
 
 
 def _trust(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) -> float:
@@ -180,10 +179,10 @@ def _trust(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) 
     """
     if not plan.nnz:
         return _LEAST_TRUST
-    entries = plan.tocoo()
-    picked = np.searchsorted(np.cumsum(entries.data), np.linspace(0, entries.data.sum(), 2002)[1:-1])
+    entries, count = plan.tocoo(), min(2 * plan.shape[0], 2000)
+    picked = np.searchsorted(np.cumsum(entries.data), (np.arange(count) + 0.5) * (plan.sum() / count))
     x, y = a[entries.row[picked]], b[entries.col[picked]]
-    genes = np.argsort(-np.asarray(x.sum(axis=0) + y.sum(axis=0)).ravel(), kind="stable")[:200]
+    genes = np.argsort(-np.ravel(x.sum(axis=0) + y.sum(axis=0)), kind="stable")[:200]
     x, y = (side[:, genes].toarray().astype(float) for side in (x, y))
     if (x % 1).any() or (y % 1).any() or not (x.any() and y.any()):
         return 1.0

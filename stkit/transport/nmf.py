@@ -4,6 +4,7 @@ Only stored entries are visited, so WH never exists whole.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from llvmlite import ir
@@ -16,7 +17,7 @@ from stkit.transport.rows import row_sums
 from stkit.transport.threads import blocks, spread
 
 _TINY = np.float32(1e-12)
-_LANES = 16  # the rank is padded to a multiple of this, which vectorises
+_LANES = 16  # float32 values in a cache line
 _STRIDE = 1.8  # KL updates are raised to this power, which nearly halves the sweeps; 2 would diverge
 
 
@@ -57,7 +58,7 @@ def factorise(
             weights = mixed * (weights.sum(axis=1) / mixed.sum(axis=1))[:, None]
         if kl:
             stride = np.float32(_STRIDE if 0 < sweep < sweeps - 1 else 1)
-            weights, shares = _kl_sweep(values, weights, loadings, importance, stride)
+            weights, shares = _kl_sweep(values, Factors(weights, loadings), importance, stride)
             loadings = loadings * (shares / (importance @ weights)) ** stride
         else:
             weights = _least_squares(weights, values @ loadings, loadings.T @ loadings)
@@ -77,35 +78,31 @@ def _least_squares(factor: np.ndarray, products: np.ndarray, gram: np.ndarray) -
 
 
 def _kl_sweep(
-    values: sparse.csr_matrix,
-    weights: np.ndarray,
-    loadings: np.ndarray,
-    importance: np.ndarray,
-    stride: np.float32,
+    values: sparse.csr_matrix, start: Factors, importance: np.ndarray, stride: np.float32
 ) -> tuple[np.ndarray, np.ndarray]:
     """The updated W, and the numerator of H's update at it."""
-    rank = weights.shape[1]
-    weights, loadings = (np.pad(factor, [(0, 0), (0, -rank % _LANES)]) for factor in (weights, loadings))
-    lanes = (0,) * weights.shape[1]
+    (n, rank), weights, loadings = start.weights.shape, _padded(start.weights), _padded(start.loadings)
+    lanes = (0,) * weights.shape[1]  # a tuple's length is a constant to the compiler
 
     def sweep(part: slice) -> np.ndarray:
-        starts = values.indptr[part.start : part.stop + 1]
-        return _kl_rows(
-            starts,
-            values.indices,
-            values.data,
-            weights[part],
-            loadings,
-            importance[part],
-            stride,
-            rank,
-            lanes,
-        )
+        rows = values.indptr[part.start : part.stop + 1], values.indices, values.data
+        shares = _padded(np.zeros_like(loadings))
+        _kl_rows(*rows, importance[part], weights[part], loadings, shares, stride, lanes)
+        return shares
 
-    shares = sum(
-        spread(sweep, blocks(len(weights), len(weights) // int(np.clip(values.nnz // 2**19, 1, 8)) + 1))
-    )
+    n_parts = 1 if values.nnz < 2**17 else 2 if values.nnz < 2**21 else 8
+    shares = reduce(np.add, spread(sweep, blocks(n, n // n_parts + 1)))
     return weights[:, :rank], shares[:, :rank]
+
+
+def _padded(factor: np.ndarray) -> np.ndarray:
+    """A copy with zeros added to each row, so that it fills whole cache lines."""
+    n, rank = factor.shape
+    width = rank + -rank % _LANES
+    room = np.zeros(n * width + _LANES, np.float32)
+    padded = room[-room.ctypes.data // 4 % _LANES :][: n * width].reshape(n, width)
+    padded[:, :rank] = factor
+    return padded
 
 
 @intrinsic
@@ -142,24 +139,15 @@ def _add_scaled(typing, total, row, vectors, own, others, other, value, lanes): 
 
 
 @njit(cache=True, nogil=True)
-def _kl_rows(starts, genes, values, weights, loadings, importance, stride, rank, lanes):  # type: ignore[no-untyped-def]
-    shares, pull = np.zeros_like(loadings), np.empty((1, len(lanes)), np.float32)
+def _kl_rows(starts, genes, values, importance, weights, loadings, shares, stride, lanes):  # type: ignore[no-untyped-def]
+    pull = np.empty((1, len(lanes)), np.float32)
     for row in range(len(weights)):
         entries = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
         pull[:] = 0
         for entry in entries:
             _add_scaled(pull, 0, loadings, genes[entry], weights, row, values[entry], lanes)
-        for k in range(rank):
+        for k in range(len(lanes)):
             weights[row, k] = max(weights[row, k] * pull[0, k] ** stride, _TINY)
         for entry in entries:
-            _add_scaled(
-                shares,
-                genes[entry],
-                weights,
-                row,
-                loadings,
-                genes[entry],
-                importance[row] * values[entry],
-                lanes,
-            )
-    return shares
+            gene = genes[entry]
+            _add_scaled(shares, gene, weights, row, loadings, gene, importance[row] * values[entry], lanes)

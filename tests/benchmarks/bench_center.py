@@ -98,7 +98,7 @@ def divergence(source, guess):
 
 
 def simulate(source, pseudocount, seed):
-    """The mean accuracy, in which a slice left out scores 0, and the KL from the source to WH and to each input."""
+    """Mean accuracy, where a copy left out scores 0, and KL from the source to WH and to the inputs."""
     copies = {
         f"{angle}°": datasets.replicate(source, angle=angle, pseudocount=pseudocount, rng=seed + angle)
         for angle in (30, 60, 120)
@@ -150,7 +150,7 @@ def tumours():
     rows = []
     for patient, template in (("A", "A1"), ("G", "G2")):
         adata, published = her2(patient), {}
-        for name, section in each_slice(adata).items():
+        for name in each_slice(adata):
             table = pd.read_table(DATA / f"her2/{name}-cluster-annotation.tsv.gz")
             published[name] = table["label"], metrics.spatial_coherence(table[["x", "y"]], table["label"])
         row = {

@@ -26,7 +26,7 @@ def record(centre):
 
 
 def shuffle(adata, name):
-    adata.obsm["spatial"][rows(adata, name)] = np.random.default_rng(0).permutation(
+    adata.obsm["spatial"][rows(adata, name)] = np.random.default_rng(int(name[1])).permutation(
         adata.obsm["spatial"][rows(adata, name)]
     )
     return adata
@@ -114,8 +114,11 @@ def test_clusters_find_the_layers_in_every_slice_even_beyond_the_overlap(adata):
     tl.center_clusters(adata, centre, n_clusters=6)
     beyond = adata.obsp["center"].getnnz(axis=0) == 0
     assert beyond.sum() > 30
-    for spots in (beyond, ~beyond):
-        assert adjusted_rand_score(adata.obs["label"][spots], adata.obs["center_cluster"][spots]) > 0.55
+    assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.55
+    usual = (
+        adata.obs[~beyond].groupby("label", observed=True)["center_cluster"].agg(lambda own: own.mode()[0])
+    )
+    assert np.mean(usual[adata.obs["label"][beyond]].to_numpy() == adata.obs["center_cluster"][beyond]) > 0.7
     assert list(centre.obs["center_cluster"]) == list(adata.obs["center_cluster"][centre.obs_names])
     table = tl.coherence(adata, "center_cluster").set_index("slice")
     section = adata[rows(adata, "s2")]
@@ -123,8 +126,14 @@ def test_clusters_find_the_layers_in_every_slice_even_beyond_the_overlap(adata):
     assert table.loc["s2", "coherence"] == metrics.spatial_coherence(
         section.obsm["spatial"], section.obs["center_cluster"]
     )
-    tl.center_clusters(adata, centre, normalize="log")
-    assert 4 <= centre.obs["center_cluster"].nunique() <= 9
+
+
+@pytest.mark.parametrize("normalize", ["shares", "log"])
+def test_the_number_of_clusters_is_found(normalize):
+    adata = datasets.layered_tissue(n_slices=3, n_spots=900)
+    centre = tl.center(adata)
+    tl.center_clusters(adata, centre, normalize=normalize)
+    assert 4 <= centre.obs["center_cluster"].nunique() <= 8  # there are six layers
 
 
 def test_same_result_whatever_the_row_order(adata):
@@ -155,7 +164,7 @@ def test_check_says_when_merging_blurs():
 )
 def test_small_panels_few_slices_and_cells(options):
     adata = tissue(**options)
-    centre = tl.center(adata)
+    centre = tl.center(adata, smoothing=0.5 if "cells" in options else 0.1)
     tl.center_clusters(adata, centre, n_clusters=6)
     assert centre.obsm["X_nmf"].shape[1] == min(15, adata.n_vars)
     assert record(centre)["slices"]["merged"].all()
@@ -176,7 +185,6 @@ def test_a_slice_that_does_not_match_is_left_out(caplog):
 
 def test_a_slice_cut_off_by_bad_neighbours_still_joins_the_template():
     adata = shuffle(shuffle(tissue(n_slices=5), "s3"), "s4")
-    adata.obsm["spatial"][rows(adata, "s4")] = adata.obsm["spatial"][rows(adata, "s4")][::-1]
     assert list(tl.center_transforms(tl.center(adata, template="s1"))) == ["s1", "s2", "s5"]
 
 

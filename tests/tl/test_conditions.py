@@ -7,7 +7,7 @@ from stkit import InputError, tl
 
 
 def study(design, seed=0):
-    """One slice for each (specimen, condition). Specimens vary; genes 0 to 9 rise 8-fold in domain x if ill."""
+    """A slice for each (specimen, condition). Specimens vary; ill ones raise ten genes 8-fold in x."""
     rng = np.random.default_rng(seed)
     base, domain = rng.uniform(0.5, 4, 400), np.tile(["x", "y"], 30)
     own = {specimen: np.exp(rng.normal(0, 0.25, 400)) for specimen, _ in design}

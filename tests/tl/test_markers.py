@@ -58,7 +58,13 @@ def test_refuses_low_rank_denoised_and_scaled_values():
     adata.obsm["X_tacos"] = np.asarray(adata.obsm["spatial_true"], np.float32)
     denoised = tl.denoise(adata)
     adata.layers["denoised"] = denoised[:, adata.var_names].X
-    for data, layer in ((centre, "fitted"), (centre, "logged"), (denoised[:, :3], None), (adata, "denoised")):
+    for data, layer in (
+        (centre, "fitted"),
+        (centre[:, :12], "fitted"),
+        (centre, "logged"),
+        (denoised[:, :3], None),
+        (adata, "denoised"),
+    ):
         with pytest.raises(InputError, match="low-rank or denoised"):
             tl.markers(data, "label", layer=layer)
     adata.layers["scaled"] = stats.zscore(adata.X.toarray())
@@ -82,3 +88,10 @@ def test_bad_groups(adata, options, message):
 def test_one_group_is_refused(adata):
     with pytest.raises(InputError, match="2 to 1,000 groups"):
         tl.markers(adata[adata.obs["kind"] == "a"], "kind")
+
+
+def test_counts_in_one_slice_and_logs_in_another_are_refused(adata):
+    adata.obs["slice"] = np.repeat(["raw", "logged"], 150)
+    adata.X = sparse.vstack([adata.X[:150], stkit.pp.log_normalize(adata.X[150:])])
+    with pytest.raises(InputError, match="slice 'logged' is log-transformed"):
+        tl.markers(adata, "kind")
