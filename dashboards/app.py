@@ -25,8 +25,9 @@ _TITLES = {
     "benchmarks": "Benchmarks",
 }
 _TABS = """
-.bk-btn { background: none !important; border: 0 !important; border-radius: 6px !important; color: #c9dcea !important; font-size: 14px; padding: 7px 16px; }
-.bk-btn.bk-active { background: white !important; box-shadow: none !important; color: #12344d !important; font-weight: 600; }
+.bk-btn { background: none !important; border: 0 !important; border-radius: 6px !important; }
+.bk-btn { color: #c9dcea !important; font-size: 14px; padding: 7px 16px; }
+.bk-btn.bk-active { background: white !important; box-shadow: none !important; color: #12344d !important; }
 """
 
 

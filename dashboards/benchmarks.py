@@ -18,7 +18,8 @@ class Benchmarks(View):
     def __init__(
         self, results: pl.Results, link: Mapping[str, str] | None = None, *, scores: pd.DataFrame
     ) -> None:
-        self.scores = scores
+        order = {name: place for place, name in enumerate(pl.GLOSSARY)}  # the most telling scores first
+        self.scores = scores.sort_values("metric", key=lambda names: names.map(order), kind="stable")
         super().__init__(results, link)
 
     def build(self) -> list[Any]:
@@ -30,13 +31,7 @@ class Benchmarks(View):
             self.select("step", "Step", list(steps.index)),
             self.scores["dataset"].nunique() > 1,
         )
-        # Scores that the most methods have come first.
-        metrics = {
-            name: list(
-                own["metric"].value_counts(sort=False).sort_values(ascending=False, kind="stable").index
-            )
-            for name, own in by_step
-        }
+        metrics = by_step["metric"].agg(lambda names: list(names.unique()))
         metric = self.select("metric", "Score across datasets", metrics[step.value], width=220)
         metric.visible = self.several
         pn.bind(
@@ -48,7 +43,10 @@ class Benchmarks(View):
         scores = self.scores[self.scores["step"] == step]
         own, across = scores[scores["dataset"] == self.results.name], scores[scores["metric"] == metric]
         names = "method" if own["method"].nunique() > 1 or own["subject"].nunique() > 20 else "subject"
-        parts = [words(self.results.name, "heading"), words("This dataset has no such scores.", "note")]
+        parts: list[Any] = [
+            words(self.results.name, "heading"),
+            words("This dataset has no such scores.", "note"),
+        ]
         if len(own):
             parts[1] = figure(
                 pl.bars(own.assign(metric=own["metric"].str.replace("_", " ")), names, "value", by="metric")

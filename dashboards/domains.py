@@ -1,6 +1,7 @@
 """Domains on the tissue, in the embedding, and across slices or conditions."""
 
 import json
+from functools import partial
 from typing import Any
 
 import holoviews as hv
@@ -16,26 +17,22 @@ _CORNERS = 40  # of a lasso, so that it fits in a link
 _MOST_SLICES = 24
 
 
+def _is_polygon(text: str) -> bool:
+    corners = np.array(json.loads(text), float)
+    return corners.shape[1:] == (2,) and 2 < len(corners) <= _CORNERS
+
+
 class Domains(View):
     def build(self) -> list[Any]:
         results = self.results
         color, slices = self.select("color", "Colour by", list(results.colorings)), self.slices(6)
         has_image = any(io.tissue_image(self.adata, name) for name in results.slices)
-        image, opacity = (
-            self.checkbox("image", "Tissue image", has_image),
-            self.slider("opacity", "Spot opacity", 0.7 if has_image else 1.0),
-        )
+        image = self.checkbox("image", "Tissue image", has_image)
+        opacity = self.slider("opacity", "Spot opacity", 0.7 if has_image else 1.0)
         image.visible = opacity.visible = has_image
-        self.lasso = self.control(
-            "lasso",
-            pn.widgets.TextInput(value=""),
-            lambda text: np.array(json.loads(text), float).shape[1:] == (2,),
-        )
-        clear = pn.widgets.Button(
-            label="Clear the lasso",
-            visible=self.lasso.rx() != "",
-            on_click=lambda _: setattr(self.lasso, "value", ""),
-        )
+        self.lasso = self.control("lasso", pn.widgets.TextInput(value=""), _is_polygon)
+        clear = pn.widgets.Button(label="Clear the lasso", visible=self.lasso.rx() != "")
+        clear.on_click(lambda _: self.lasso.param.update(value=""))
         charts = [attempt(chart) for chart in (self.composition, self.sankey)]
         return [
             pn.Row(color, image, opacity, slices),
@@ -51,45 +48,37 @@ class Domains(View):
             raise InputError(f"Tick from 1 to {_MOST_SLICES} slices.")
         chosen = pl.lassoed(self.adata, json.loads(lasso)) if lasso and keys.UMAP in self.adata.obsm else None
         columns, size = (1, 560) if len(slices) == 1 else (2, 290) if len(slices) <= 4 else (3, 190)
-        options = {"image": image, "opacity": opacity, "columns": columns, "size": size, "live": True}
         names = [name for name in self.results.slices if name in slices]
-        maps = pl.spatial(
-            self.adata, self.results.colorings[coloring], slices=names, highlight=chosen, **options
+        draw = partial(pl.spatial, image=image, opacity=opacity, columns=columns, size=size, live=True)
+        maps = draw(self.adata, self.results.colorings[coloring], slices=names, highlight=chosen)
+        advice = (
+            "Scroll to zoom, and drag to pan."
+            if chosen is None
+            else f"{chosen.sum():,} spots are in the lasso."
         )
-        advice = "Scroll to zoom and drag to pan: all slices follow."
-        return pn.Column(
-            figure(maps), words(advice if chosen is None else f"{chosen.sum():,} spots are inside the lasso.")
-        )
+        return pn.Column(figure(maps), words(advice))
 
     def umap(self, coloring: str) -> Any:
         self.results.need(keys.UMAP in self.adata.obsm, "embedding", "embed")
-        plot = pl.umap(
-            self.adata,
-            self.results.colorings[coloring],
-            title="UMAP: drag around spots to find them",
-            size=290,
+        color, tools = self.results.colorings[coloring], ["lasso_select", "wheel_zoom", "reset", "save"]
+        plot = pl.umap(self.adata, color, title="UMAP: drag around spots to find them", size=290)
+        self.stream = hv.streams.Lasso(
+            source=plot.opts(backend="bokeh", default_tools=tools, active_tools=tools[:1])
         )
-        plot.opts(
-            backend="bokeh",
-            default_tools=["lasso_select", "wheel_zoom", "reset", "save"],
-            active_tools=["lasso_select"],
-        )
-        self.stream = hv.streams.Lasso(source=plot)
         self.stream.add_subscriber(self.remember)
         return figure(plot)
 
     def remember(self, geometry: np.ndarray | None) -> None:
         if geometry is not None and len(geometry) > 2:
-            self.lasso.value = json.dumps(
-                geometry[:: 1 + len(geometry) // _CORNERS].round(3).tolist(), separators=(",", ":")
-            )
+            corners = geometry[:: 1 + len(geometry) // _CORNERS].round(3).tolist()
+            self.lasso.value = json.dumps(corners, separators=(",", ":"))
 
     def paga(self) -> Any:
-        return figure(pl.paga(self.adata, self.results.table("paga"), size=290))
+        return figure(pl.paga(self.adata, self.results.table("paga")))
 
     def composition(self) -> Any:
         self.results.need(self.results.has(keys.DOMAIN), "domains", "domains")
-        return figure(pl.composition(self.adata, by=self.results.comparison, width=440))
+        return figure(pl.composition(self.adata, by=self.results.comparison))
 
     def sankey(self) -> Any:
         flows = self.results.table("label_flows")

@@ -11,33 +11,30 @@ from stkit import keys, pl
 
 from .view import View, attempt, figure, following, table, words
 
-_DENOISED_SPOTS = 50_000  # denoised values are smooth, so a sample draws the same picture
+_DENOISED_SPOTS = 40_000  # denoised values are smooth, so a sample draws the same picture
+_TABLES = {"Domains": "markers", "Centre clusters": "center_markers", "Conditions": "conditions"}
 
 
 class Markers(View):
     def build(self) -> list[Any]:
         results = self.results
         self.search = self.gene()
-        self.chosen = self.search.clone()  # never empty, as the box is while it is cleared
-        self.search.param.watch(
-            lambda event: event.new in results.genes and setattr(self.chosen, "value", event.new), "value"
-        )
-        first = next(iter(results.centers)) if results.center is not None else None
-        name = self.select("slice", "Slice", list(results.slices), first)
-        groupings = [title for title in results.colorings if title != "Confidence"]
-        by = self.select("by", "Violins by", groupings)
-        sources = {"Domains": "markers", "Centre clusters": "center_markers", "Conditions": "conditions"}
-        source = self.select("table", "Table of", list(sources))
+        template = None if results.center is None else next(iter(results.centers))
+        name = self.select("slice", "Slice", list(results.slices), template)
+        by = self.select("by", "Violins by", [title for title in results.colorings if title != "Confidence"])
+        stored = [title for title, name in _TABLES.items() if len(results.optional(name))]
+        source = self.select("table", "Table of", stored or list(_TABLES)[:1])
+        controls = pn.Row(self.search, name, by, source)
         return [
-            pn.Row(self.search, name, by, source),
+            controls,
             following(self.maps, name),
             following(self.violins, by),
-            following(lambda title: self.listing(sources[title]), source),
+            following(self.listing, source),
         ]
 
     def for_gene(self, draw: Callable[[str], Any]) -> hv.DynamicMap:
         """A figure that is updated in place, and so keeps its zoom."""
-        return hv.DynamicMap(pn.bind(draw, self.chosen), cache_size=1)
+        return hv.DynamicMap(pn.bind(draw, self.search), cache_size=1)
 
     def maps(self, name: str) -> pn.Column:
         results, rows = self.results, self.results.slices[name]
@@ -49,25 +46,16 @@ class Markers(View):
             return self.for_gene(lambda gene: pl.tile(placed, values(gene), f"{gene}, {kind}", frame, 300))
 
         def denoised() -> hv.DynamicMap:
-            some = (
-                slice(None)
-                if len(rows) <= _DENOISED_SPOTS
-                else np.random.default_rng(0).choice(len(rows), _DENOISED_SPOTS, replace=False)
-            )
+            some = np.sort(np.random.default_rng(0).permutation(len(rows))[:_DENOISED_SPOTS])
             return panel("denoised", xy[some], results.denoiser(rows[some]))
 
         def merged() -> hv.DynamicMap:
             template = results.template_of(name)
-            own = results.centers[template]
-            return panel(
-                "centre", results.place(template)[0], lambda gene: results.expression(gene, center=True)[own]
-            )
+            at, own = results.place(template)[0], results.centers[template]
+            return panel("centre", at, lambda gene: results.expression(gene, center=True)[own])
 
-        parts = [
-            panel("measured", xy, lambda gene: results.expression(gene)[rows]),
-            attempt(denoised),
-            attempt(merged),
-        ]
+        measured = panel("measured", xy, lambda gene: results.expression(gene)[rows])
+        parts = [measured, attempt(denoised), attempt(merged)]
         drawn = [part for part in parts if isinstance(part, hv.DynamicMap)]
         notes = [part for part in parts if not isinstance(part, hv.DynamicMap)]
         return pn.Column(figure(pl.grid(drawn, 3, linked=True)), *notes)
@@ -77,24 +65,13 @@ class Markers(View):
         split = comparison if comparison == keys.CONDITION != by else None
 
         def draw(gene: str) -> hv.Overlay:
-            title = f"{gene}, measured in all slices (log counts per 10,000); dots are means"
-            return pl.violins(
-                self.adata, self.results.expression(gene), by=by, split=split, title=title, width=1000
-            )
+            title = f"{gene}, measured in all slices (log counts per 10,000). Dots are means."
+            return pl.violins(self.adata, self.results.expression(gene), by=by, split=split, title=title)
 
         return figure(self.for_gene(draw))
 
-    def listing(self, name: str) -> pn.Column:
-        found = self.results.table(name)
-        found = (
-            found.sort_values("rank", kind="stable") if "rank" in found else found.sort_values("p_adjusted")
-        )
-        notes = [
-            words(note, "note") for note in found.get("note", found.index[:0]).dropna().unique()[:2] if note
-        ]
-        rows = table(
-            found.drop(columns="note", errors="ignore"),
-            name,
-            on_row=lambda row: setattr(self.search, "value", row["gene"]),
-        )
+    def listing(self, title: str) -> pn.Column:
+        name = _TABLES[title]
+        notes = [words(note, "note") for note in self.results.notes(name)]
+        rows = table(self.results.ranked(name), name, lambda row: self.search.param.update(value=row["gene"]))
         return pn.Column(*notes, words("Click a row to draw its gene, or a heading to sort."), rows)

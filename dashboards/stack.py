@@ -18,9 +18,9 @@ class Stack(View):
         color, gene = self.select("color", "Colour by", [*results.colorings, _GENE]), self.gene()
         gene.visible = color.rx() == _GENE
         stage = self.select("stage", "Positions", ["After alignment", "Before alignment"])
-        spacing, slices = self.slider("spacing", "z spacing", 0.75, 2), self.slices(len(results.slices))
+        spacing, slices = self.slider("spacing", "z spacing", 0.9, 2), self.slices(len(results.slices))
         pane = pn.pane.Plotly(
-            config={"displaylogo": False}, sizing_mode="stretch_width", height=600, link_figure=False
+            config={"displaylogo": False}, sizing_mode="stretch_width", height=560, link_figure=False
         )
         notice = pn.Column()
 
@@ -29,7 +29,7 @@ class Stack(View):
             values = results.expression(gene.value) if by_gene else results.colorings[color.value]
             aligned = stage.value == stage.options[0]
             pane.object = pl.stack(
-                self.adata, values, slices=slices.value, aligned=aligned, spacing=spacing.value, height=600
+                self.adata, values, slices=slices.value, aligned=aligned, spacing=spacing.value
             )
 
         def update(*_: Any) -> None:
@@ -38,5 +38,5 @@ class Stack(View):
 
         pn.bind(update, color, gene, stage, slices, spacing.param.value_throttled, watch=True)
         update()
-        advice = "Drag to rotate, and scroll to zoom. A z spacing of 0 gives the true heights, if the units are known."
+        advice = "Drag to rotate. A z spacing of 0 gives the true heights, if the units are known."
         return [pn.Row(color, gene, stage, spacing, slices), notice, pane, words(advice)]

@@ -10,12 +10,17 @@ from typing import Any
 import holoviews as hv
 import pandas as pd
 import panel as pn
+from bokeh.models.widgets.tables import ScientificFormatter
 from bokeh.themes import Theme
 
 from stkit import pl
 from stkit.errors import InputError
 from stkit.pl import Results, page
 
+_WRAP = """
+.bk-input-group { flex-wrap: wrap; gap: 2px 14px; max-height: 64px; overflow-y: auto; }
+label { margin: 0 !important; }
+"""
 _THEME = Theme(json={"attrs": {"Toolbar": {"logo": None}}})
 
 
@@ -69,8 +74,7 @@ class View(pn.viewable.Viewer):
     def slices(self, most: int) -> Any:
         """A toggle for each slice. The first `most` are on."""
         names = list(self.results.slices)
-        wrap = ".bk-input-group { flex-wrap: wrap; gap: 2px 14px; max-height: 64px; overflow-y: auto; } label { margin: 0 !important; }"
-        widget = pn.widgets.CheckBoxGroup(options=names, value=names[:most], inline=True, stylesheets=[wrap])
+        widget = pn.widgets.CheckBoxGroup(options=names, value=names[:most], inline=True, stylesheets=[_WRAP])
         widget.param.update(align="end", margin=12, sizing_mode="stretch_width")
         return self.control(
             "slices", widget, lambda chosen: isinstance(chosen, list) and set(chosen) <= set(names)
@@ -86,6 +90,9 @@ class View(pn.viewable.Viewer):
         }
         first = (self.results.top_genes(1) or genes)[0]
         widget = pn.widgets.AutocompleteInput(label="Gene", options=genes, value=first, width=170, **search)
+        widget.param.watch(
+            lambda event: event.new or widget.param.update(value=event.old), "value"
+        )  # never empty
         return self.control("gene", widget, self.results.genes.__contains__)
 
 
@@ -119,16 +126,19 @@ def following(draw: Callable[..., Any], *widgets: Any) -> Any:
     return pn.param.ParamFunction(redraw, loading_indicator=True)
 
 
-def table(frame: pd.DataFrame, name: str, *, on_row: Callable[[pd.Series], None] | None = None) -> pn.Column:
+def table(frame: pd.DataFrame, name: str, on_row: Callable[[pd.Series], Any] | None = None) -> pn.Column:
     """A sortable table and its download button."""
     frame = frame.reset_index(drop=True)
     shown = frame.astype({title: str for title, column in frame.items() if column.dtype == "category"})
-    for title, column in frame.select_dtypes("float").items():
-        shown[title] = column.map(lambda value: float(f"{value:.3g}"))
+    numbers = ScientificFormatter(precision=3, power_limit_low=-4, nan_format="–")
+    formats = {
+        title: numbers if column.dtype.kind == "f" else {"type": "plaintext"}
+        for title, column in frame.items()
+    }
     grid = pn.widgets.Tabulator(
         shown,
         titles={title: escape(str(title).replace("_", " ")) for title in frame},  # headings run HTML
-        formatters={title: {"type": "plaintext"} for title in frame},
+        formatters=formats,
         show_index=False,
         disabled=True,
         selectable=1 if on_row else False,

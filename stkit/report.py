@@ -44,11 +44,11 @@ def build(
     Parameters
     ----------
     template
-        The name of one of `templates()`, or the path of a notebook. It runs in this interpreter, inside `folder`.
+        The name of one of `templates()`, or the path of a notebook. It runs inside `folder`.
     parameters
         Values for the template's parameters cell. Text is read as a literal where the default is not text.
     name
-        The stem of the two files written: "report" for the dataset template, else "report_" and the template's.
+        The stem of both files: "report" for the dataset template, else "report_" and the template's.
 
     Returns
     -------

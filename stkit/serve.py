@@ -27,7 +27,7 @@ _EXTENSIONS = ("plotly", "tabulator")
 
 
 def view(name: str, folders: Folders, **controls: Any) -> Any:
-    """One view of the first of `folders`, to display in a notebook after `pn.extension("plotly", "tabulator")`.
+    """One view of the first of `folders`, for a notebook after `pn.extension("plotly", "tabulator")`.
 
     `name` is "domains", "stack", "alignment", "markers" or "benchmarks". `controls` are those of its link.
     """
@@ -58,8 +58,8 @@ def serve(
     users
         A JSON file of names and passwords.
     origins
-        More "host:port" under which visitors reach the server, through a proxy or a tunnel. Other hosts than this
-        one need a login too.
+        More "host:port" under which visitors reach the server, through a proxy or a tunnel. Any host but
+        localhost needs a login too.
     show
         Open a browser.
     """

@@ -1,22 +1,24 @@
 """Figures, shared by notebooks, reports and dashboards."""
 
 from stkit.pl import page, sections
-from stkit.pl._charts import bars, composition, curves, paga, sankey, violins
+from stkit.pl._charts import bars, composition, curve, paga, sankey, violins
 from stkit.pl._dots import Frame, tile
+from stkit.pl._pair import Pair, plan
 from stkit.pl._results import Results, read_scores, results_file
 from stkit.pl._stack import stack
 from stkit.pl._style import grid, palette
-from stkit.pl._tissue import Pair, lassoed, maps, plan, spatial, umap
-from stkit.pl._words import explain
+from stkit.pl._tissue import lassoed, maps, spatial, umap
+from stkit.pl._words import GLOSSARY, explain
 from stkit.pl.page import show, start, table
 
 __all__ = [
+    "GLOSSARY",
     "Frame",
     "Pair",
     "Results",
     "bars",
     "composition",
-    "curves",
+    "curve",
     "explain",
     "grid",
     "lassoed",

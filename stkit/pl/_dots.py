@@ -8,7 +8,7 @@ import holoviews as hv
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from bokeh.models import ScaleBar
+from bokeh.models.annotations.legends import ScaleBar
 
 from stkit import _access, pp
 from stkit.errors import InputError
@@ -16,13 +16,14 @@ from stkit.pl._style import GREY, RAMP, Colors, colors_of, finish, palette, samp
 from stkit.transport.points import nearest
 
 MAX_DOTS = 20_000  # more are rasterised
+MAX_OVERLAID = 150_000  # a small panel's pixels could show no more
 NO_VALUE = "(none)"
 _TOOLS = ["pan", "wheel_zoom", "reset", "save"]
 
 
 @dataclass(frozen=True)
 class Paint:
-    """A value for each spot and its colour scale: numbers within `limits`, or places in `colors` (−1 for none)."""
+    """Each spot's value, and its colour scale: numbers within `limits`, or places in `colors` (−1: none)."""
 
     values: np.ndarray
     colors: Colors | None = None
@@ -53,8 +54,12 @@ class Paint:
 
     @property
     def legend(self) -> Colors | None:
-        """The names and colours to list, if these are categories."""
-        return self.colors and {**self.colors, **({NO_VALUE: GREY} if (self.values < 0).any() else {})}
+        """The names and colours that occur, if these are categories."""
+        if self.colors is None:
+            return None
+        entries = [(NO_VALUE, GREY), *self.colors.items()]
+        used = np.flatnonzero(np.bincount(self.values + 1))
+        return dict(entries[n] for n in sorted(used, key=lambda n: n == 0))
 
 
 def logged(adata: AnnData) -> Any:
@@ -164,15 +169,19 @@ def _raster(xy: np.ndarray, paint: Paint, window: Any) -> hv.Image:
 
 def square(layers: list[Any], title: str, frame: Frame, size: int, **options: Any) -> Any:
     """Layers over each other at equal scales, with a scale bar where the units are known."""
-    for layer in layers:  # HoloViews links the zoom of axes that have one label
-        for axis in layer.kdims[:2]:
-            axis.label = f"{axis.name} within {frame.reach}"
+    labels = {axis: f"{axis} within {frame.reach}" for axis in "xy"}  # axes with one label zoom together
+    layers = [layer.redim.label(**labels) for layer in layers]
     figure = hv.Overlay(layers) if len(layers) > 1 else layers[0]
-    tools = {"default_tools": _TOOLS, "active_tools": ["pan"]}
-    limits = dict.fromkeys(["xlim", "ylim"], (-frame.reach, frame.reach))
-    hooks = [partial(_tissue_look, to_scale=frame.to_scale)]
-    look = {"xaxis": None, "yaxis": None, "shared_axes": True, "hooks": hooks}
-    return finish(figure, title, (size, size), **tools | limits | look | options)
+    look: dict[str, Any] = dict.fromkeys(["xlim", "ylim"], (-frame.reach, frame.reach))
+    look |= {
+        "xaxis": None,
+        "yaxis": None,
+        "default_tools": _TOOLS,
+        "active_tools": ["pan"],
+        "shared_axes": True,
+    }
+    hooks = [partial(_scale_bar, to_scale=frame.to_scale)]
+    return finish(figure, title, (size, size), hooks=hooks, **look | options)
 
 
 def tile(xy: np.ndarray, values: Any, title: str, frame: Frame, size: int) -> hv.Element:
@@ -181,7 +190,7 @@ def tile(xy: np.ndarray, values: Any, title: str, frame: Frame, size: int) -> hv
     return square([dots(xy, colours, bar=True)], title, frame, size, legend=colours.legend)
 
 
-def _tissue_look(plot: Any, _element: Any, *, to_scale: bool) -> None:
+def _scale_bar(plot: Any, _element: Any, *, to_scale: bool) -> None:
     if to_scale and not any(isinstance(part, ScaleBar) for part in plot.state.center):
         bar = ScaleBar(range=plot.state.x_range, unit="µm", location="bottom_left", bar_length=0.2)
         bar.update(

@@ -36,9 +36,7 @@ def results_file(folder: Any) -> Path:
     """A run's `results.h5ad`, or an error if the folder has none."""
     path = Path(str(folder), "results.h5ad")
     if not path.is_file():
-        raise InputError(
-            f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
-        )
+        raise InputError(f"{folder} holds no results.h5ad. Name a folder that `stkit run` wrote.")
     return path
 
 
@@ -63,13 +61,14 @@ class Results:
     """
 
     def __init__(self, adata: AnnData, center: AnnData | None = None, *, name: str = "Results") -> None:
-        self.adata, self.center = adata, center
+        self.adata: AnnData = adata
+        self.center: Any = center
         self.record: dict[str, Any] = adata.uns.get(keys.UNS, {})
         self.run: dict[str, Any] = self.record.get("run", {})
         self.name = str(self.run.get("name") or name)
         self.slices = _access.slice_rows(adata)
         label_key = self.run.get("parameters", {}).get("label_key") or keys.LABEL
-        self.label_key = label_key if self.has(label_key) else None
+        self.label_key: Any = label_key if self.has(label_key) else None
 
     @classmethod
     def load(cls, folder: Any) -> "Results":
@@ -97,21 +96,32 @@ class Results:
 
     def table(self, name: str) -> pd.DataFrame:
         """One of the tables that the run stored."""
-        table, (what, step) = self.record.get("tables", {}).get(name, ()), _TABLES.get(name, (name, name))
-        if not len(table) and name in _NEED_LABELS:
-            if not self.label_key:
-                raise InputError(f"No {what}: the spots have no labels to compare with.")
-            if (
-                self.adata.obs[self.label_key]
-                .notna()
-                .groupby(self.adata.obs.get(keys.SLICE, np.zeros(self.adata.n_obs)), observed=True)
-                .any()
-                .sum()
-                < 2
-            ):
-                raise InputError(f"No {what}: fewer than two slices have labels.")
+        table, (what, step) = self.optional(name), _TABLES.get(name, (name, name))
+        if table.empty and name in _NEED_LABELS and len(self.labelled) < 2:
+            raise InputError(
+                f"No {what}: that needs labels in two slices, and {len(self.labelled)} had them."
+            )
+        if (
+            table.empty
+            and name in _NEED_LABELS[:2]
+            and not self.pairs[["a", "b"]].isin(self.labelled).all(axis=1).any()
+        ):
+            raise InputError(f"No {what}: no aligned pair has labels in both slices.")
+        if table.empty and name == "conditions" and self.comparison != keys.CONDITION:
+            raise InputError(f"No {what}: the slices do not come from two or more conditions.")
         self.need(len(table) > 0, what, step)
         return table
+
+    def ranked(self, name: str) -> pd.DataFrame:
+        """A table of genes with the most telling rows first."""
+        table = self.table(name).drop(columns="note", errors="ignore")
+        if "rank" in table:
+            return table.sort_values("rank", kind="stable")
+        return table.iloc[np.lexsort([-table["log2_fold_change"].abs(), table["p_adjusted"]])]
+
+    def notes(self, name: str) -> list[str]:
+        """The first few caveats in a table's `note` column."""
+        return [str(note) for note in pd.Series(self.table(name).get("note")).dropna().unique() if note][:3]
 
     def optional(self, name: str) -> pd.DataFrame:
         """A stored table, or an empty one."""
@@ -125,6 +135,17 @@ class Results:
             raise InputError("No alignment: no specimen has more than one slice.")
         self.need(len(pairs) > 0, "alignment", "align")
         return pairs
+
+    def verdicts(self) -> pd.DataFrame:
+        """The columns of `pairs` that a reader needs."""
+        table = self.pairs[["a", "b", "verdict", "overlap", "angle", "mirrored", "scale", "reason"]]
+        return table.round({"angle": 0}).rename(columns={"a": "first", "b": "second", "angle": "turned (°)"})
+
+    @cached_property
+    def labelled(self) -> list[str]:
+        """The slices that have labels."""
+        known = self.adata.obs[self.label_key].notna().to_numpy() if self.label_key else None
+        return [name for name, rows in self.slices.items() if known is not None and known[rows].any()]
 
     @cached_property
     def colorings(self) -> dict[str, str]:
@@ -196,11 +217,9 @@ class Results:
         ]
         return xy, _access.um_per_unit(self.adata, self.slices.get(self.stack_of(name), self.slices[name])[0])
 
-    def top_genes(self, most: int, table: str = "markers") -> list[str]:
-        """The best marker of each group, then the second best, and so on."""
-        found = self.optional(table)
-        return (
-            list(found.sort_values("rank", kind="stable")["gene"].astype(str).unique()[:most])
-            if len(found)
-            else []
-        )
+    def top_genes(self, most: int, table: str = "markers", *, groups: Any = None) -> list[str]:
+        """The best marker of each group, or of each of `groups`, then the second best, and so on."""
+        if (found := self.optional(table)).empty:
+            return []
+        found = found if groups is None else found[found["group"].isin(groups.unique())]
+        return list(found.sort_values("rank", kind="stable")["gene"].astype(str).unique()[:most])

@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.pl._dots import NO_VALUE, paint
+from stkit.pl._dots import NO_VALUE, Paint, paint
 from stkit.pl._style import GREY, INK, sample, shorten
 
 
@@ -20,9 +20,8 @@ def stack(
     *,
     slices: Sequence[str] | None = None,
     aligned: bool = True,
-    spacing: float | None = None,
+    spacing: float = 0.9,
     max_spots: int = 15_000,
-    height: int = 560,
 ) -> go.Figure:
     """Slices stacked in 3D. The caption says when spots are sampled or heights are not true.
 
@@ -33,84 +32,67 @@ def stack(
     aligned
         If false, each slice is drawn as it was mounted, centred on its place in the stack.
     spacing
-        Spread the slices evenly over this share of the tissue's width; 0.75 by default. With 0, use true heights.
+        Spread the slices evenly over this share of the tissue's width. With 0, use true heights if known.
     """
     if keys.SPATIAL_3D not in adata.obsm:
         raise InputError("The slices have not been stacked. Run stkit.tl.stack first.")
-    rows, record = _access.slice_rows(adata), adata.uns.get(keys.UNS, {}).get("stack", {})
-    stacked, given = np.asarray(adata.obsm[keys.SPATIAL_3D]), np.asarray(adata.obsm[keys.SPATIAL])[:, :2]
-    names = list(rows if slices is None else slices)
-    total = sum(len(_access.lookup(rows, name, "The list of slices")) for name in names)
-    if not total:
+    rows, stacked = _access.slice_rows(adata), np.asarray(adata.obsm[keys.SPATIAL_3D])
+    shown = [
+        _access.lookup(rows, name, "The list of slices") for name in (rows if slices is None else slices)
+    ]
+    if not (total := sum(map(len, shown))):
         raise InputError("No slice is selected. Choose at least one.")
-    levels = np.unique([stacked[own[0], 2] for own in rows.values()])
-    width = np.ptp(stacked[next(iter(rows.values())), :2], axis=0).max() or 1.0
-    true_heights = spacing == 0 and bool(record.get("to_scale"))
-    places, chosen = [], []
-    for name in names:
-        own = rows[name][sample(len(rows[name]), max(max_spots * len(rows[name]) // total, 1))]
-        xyz = stacked[own].astype(float)
-        if not aligned:
-            mounted, middle = given[own] - given[own].mean(axis=0), xyz[:, :2].mean(axis=0)
-            xyz[:, :2] = middle + mounted * np.linalg.norm(xyz[:, :2] - middle) / (
-                np.linalg.norm(mounted) or 1
-            )
-        if not true_heights:
-            xyz[:, 2] = (
-                np.searchsorted(levels, xyz[0, 2])
-                / max(len(levels) - 1, 1)
-                * width
-                * (0.75 if spacing is None else spacing)
-            )
-        places.append(xyz * [1, -1, 1])
-        chosen.append(own)
-    xyz, colours = np.vstack(places), paint(adata, color)[np.concatenate(chosen)]
-    xyz = (xyz - xyz.mean(axis=0)).astype(np.float32)
+    firsts = [own[0] for own in rows.values()]
+    heights = adata.obs.iloc[firsts, :0].assign(z=stacked[firsts, 2]).set_axis(firsts)["z"]
+    levels = heights.groupby(np.asarray(adata.obs[keys.STACK])[firsts]).rank(method="first") - 1
+    width = np.ptp(stacked[shown[0], :2], axis=0).max() or 1.0
+    to_scale = spacing == 0 and adata.uns[keys.UNS]["stack"]["to_scale"]
 
-    def trace(part: Any, name: str, **marker: Any) -> dict[str, Any]:
-        size = float(np.clip(170 / np.sqrt(len(xyz) / len(names)), 2, 7))
-        look = {
-            "type": "scatter3d",
-            "mode": "markers",
-            "hoverinfo": "name",
-            "marker": marker | {"size": size},
-        }
-        return (
-            dict(zip("xyz", xyz[part].T, strict=True)) | look | {"name": escape(shorten(name), quote=False)}
-        )
+    places, chosen = [], [own[sample(len(own), max(max_spots * len(own) // total, 1))] for own in shown]
+    for own, some in zip(shown, chosen, strict=True):
+        xy, z = stacked[some, :2], levels[own[0]] / max(levels.max(), 1) * width * spacing
+        if not aligned:
+            mounted = np.asarray(adata.obsm[keys.SPATIAL])[some, :2]
+            mounted, middle = mounted - mounted.mean(axis=0), xy.mean(axis=0)
+            xy = middle + mounted * np.linalg.norm(xy - middle) / (np.linalg.norm(mounted) or 1)
+        places.append(np.c_[xy * [1, -1], stacked[some, 2] if to_scale else np.full(len(some), z)])
+    xyz = np.vstack(places)
+    xyz = ((xyz - xyz.min(axis=0)) / width).astype(np.float32)
+
+    extent = np.maximum(xyz.max(axis=0), 0.01).astype(float)
+    zoom = min(
+        3.4 / extent[0], 1.75 / (0.35 * extent[1] + 0.95 * extent[2])
+    )  # to fill the frame from this camera
+    scene: dict[str, Any] = {
+        "aspectmode": "manual",
+        "aspectratio": dict(zip("xyz", zoom * extent, strict=True)),
+    }
+    for axis, size in zip("xyz", extent, strict=True):
+        scene[f"{axis}axis"] = {"visible": False, "range": [-0.01 * size, 1.01 * size]}
+    scene["camera"] = {"eye": {"x": 0.3, "y": -2, "z": 0.7}, "projection": {"type": "orthographic"}}
+    caption = (
+        f"A sample of {len(xyz):,} of {total:,} spots. " if len(xyz) < total else f"All {total:,} spots. "
+    )
+    caption += "Heights are to scale." if to_scale else "Slices are spread evenly: heights are not to scale."
+    layout = {"scene": scene, "height": 560, "template": "none", "uirevision": "keep the camera"}
+    layout["title"] = {"text": caption, "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98}
+    layout |= {"legend": {"itemsizing": "constant", "y": 0.9}, "margin": {"l": 0, "r": 0, "t": 24, "b": 0}}
+    size = float(np.clip(125 * zoom / np.sqrt(len(xyz) / len(shown)), 2, 7))
+    return go.Figure(_traces(xyz, paint(adata, color)[np.concatenate(chosen)], size), layout)
+
+
+def _traces(xyz: np.ndarray, colours: Paint, size: float) -> list[go.Scatter3d]:
+    def trace(part: Any, name: str, **marker: Any) -> go.Scatter3d:
+        x, y, z = xyz[part].T
+        look = {"mode": "markers", "hoverinfo": "name", "marker": marker | {"size": size}}
+        return go.Scatter3d(
+            x=x, y=y, z=z, name=escape(shorten(name), quote=False), **look
+        )  # Plotly reads tags
 
     if colours.colors is None:
-        low, high = colours.limits
-        bar = {"thickness": 10, "len": 0.6, "outlinewidth": 0}
-        traces = [
-            trace(
-                slice(None), "", color=colours.values, colorscale="Viridis", cmin=low, cmax=high, colorbar=bar
-            )
-        ]
-    else:
-        groups = [*enumerate(colours.colors.items()), (-1, (NO_VALUE, GREY))]
-        traces = [
-            trace(part, name, color=shade)
-            for n, (name, shade) in groups
-            if (part := colours.values == n).any()
-        ]
-    notes = [f"A sample of {len(xyz):,} of {total:,} spots." if len(xyz) < total else f"All {total:,} spots."]
-    notes.append(
-        "Heights are to scale." if true_heights else "Slices are spread evenly: heights are not to scale."
-    )
-    extent = np.maximum(np.ptp(xyz, axis=0), 0.01 * width)
-    scene = {
-        f"{axis}axis": {"visible": False, "range": [low - 0.01 * size, low + 1.01 * size]}
-        for axis, low, size in zip("xyz", xyz.min(axis=0), extent, strict=True)
-    }
-    scene |= {
-        "aspectmode": "manual",
-        "aspectratio": dict(zip("xyz", 1.5 * extent / extent.max(), strict=True)),
-    }
-    layout = {
-        "scene": scene | {"camera": {"eye": {"x": 0.3, "y": -1.7, "z": 0.95}, "center": {"z": -0.12}}},
-        "title": {"text": " ".join(notes), "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98},
-        "legend": {"itemsizing": "constant", "y": 0.9},
-        "margin": {"l": 0, "r": 0, "t": 24, "b": 0},
-    }
-    return go.Figure(traces, layout | {"height": height, "template": "none", "uirevision": "keep the camera"})
+        scale = {"colorscale": "Viridis", "cmin": colours.limits[0], "cmax": colours.limits[1]}
+        return [trace(slice(None), "", color=colours.values, colorbar={"thickness": 10, "len": 0.6}, **scale)]
+    groups = [*enumerate(colours.colors.items()), (-1, (NO_VALUE, GREY))]
+    return [
+        trace(colours.values == n, name, color=shade) for n, (name, shade) in groups if n in colours.values
+    ]

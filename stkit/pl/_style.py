@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from bokeh.core.properties import value
-from bokeh.models import Legend, LegendItem
+from bokeh.models.annotations.legends import Legend, LegendItem
 from bokeh.palettes import Viridis256
+
+from stkit import _access
 
 INK, GREY = "#1f2933", "#d5d9de"
 RAMP = list(Viridis256)
@@ -35,7 +37,7 @@ def colors_of(names: Iterable[Any]) -> dict[str, str]:
 
 def palette(adata: AnnData, key: str) -> dict[str, str]:
     """The colour of each category of `obs[key]`. As in scanpy, `uns[key + "_colors"]` overrides it."""
-    names = pd.Categorical(adata.obs[key]).categories.astype(str)
+    names = pd.Categorical(_access.lookup(adata.obs, key, "obs")).categories.astype(str)
     own = adata.uns.get(f"{key}_colors", ())
     return dict(zip(names, own, strict=True)) if len(own) == len(names) else colors_of(names)
 
@@ -85,7 +87,7 @@ def _polish(plot: Any, _element: Any, *, legend: Colors | None, rows: int) -> No
         axis.update(axis_line_color=GREY, major_tick_line_color=GREY, minor_tick_line_color=None)
         axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
     if legend:
-        shown = list(legend.items())[: 2 * rows]
+        shown = list(legend.items())[: (3 if max(map(len, legend)) < 7 else 2) * rows]
         nowhere = [np.nan] * len(shown)
         keys = figure.scatter(nowhere, nowhere, size=11, color=[color for _, color in shown])
         names = [shorten(name, 26 if len(shown) <= rows else 18) for name, _ in shown]

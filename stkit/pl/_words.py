@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stkit import keys
+from stkit import __version__, keys
 from stkit.pl._results import Results
 
-Finding = tuple[bool, str]  # whether it needs a look, and the sentence
+
+class Concern(str):
+    """A finding that needs a look."""
+
 
 GLOSSARY = {
     "plan_accuracy": "the share of matches that join spots with the same label",
-    "ceiling": "the best plan accuracy that the labels allow when every spot must be matched",
     "overlap": "the share of the first slice that was matched",
     "neighbour_agreement": "how often the nearest spot of the moved slice has the same label",
     "coverage": "the share of spots that have such a neighbour",
+    "ceiling": "the best plan accuracy that the labels allow when every spot must be matched",
     "evidence": "how far the fit's agreement exceeds what unrelated tissue gives by chance",
     "relative": "the error on held-out counts, as a share of that without denoising",
     "coherence": "how much more often neighbours share a group than by chance, as a z-score",
@@ -41,145 +44,104 @@ def listed(names: Any, most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def quality(results: Results) -> Iterator[Finding]:
+def quality(results: Results) -> Iterator[str]:
     table = results.table("quality")
+    shallow = table["median_counts"] < 0.5 * table["median_counts"].median()
     for chosen, sentence in (
-        (
-            table["median_counts"] < 0.5 * table["median_counts"].median(),
-            "Under half the usual counts a spot in {}.",
-        ),
+        (shallow, "Spots have under half the usual counts in {}."),
         (table["empty_spots"] > 0.05 * table["spots"], "Over 5% of the spots have no counts in {}."),
         (table["pieces"] > 1, "Separate pieces of tissue in {}. If they are different sections, split them."),
     ):
         if chosen.any():
-            yield True, sentence.format(listed(table["slice"][chosen]))
+            yield Concern(sentence.format(listed(table["slice"][chosen])))
 
 
-def alignment(results: Results) -> Iterator[Finding]:
+def alignment(results: Results) -> Iterator[str]:
     pairs, scores = results.pairs, results.optional("alignment_scores")
     good = pairs[pairs["verdict"] == "good"]
-    sentence = f"{len(good)} of {len(pairs)} pairs of slices aligned well"
-    yield (
-        False,
-        sentence
-        + (f", sharing {good['overlap'].mean():.0%} of their tissue on average." if len(good) else "."),
-    )
-    if len(scores) and scores["plan_accuracy"].notna().any():
-        yield (
-            False,
-            f"{scores['plan_accuracy'].mean():.0%} of matched spots carry the same label. Labels were not used to align.",
-        )
+    shared = f", sharing {good['overlap'].mean():.0%} of their tissue on average" if len(good) else ""
+    yield f"{len(good)} of {len(pairs)} pairs of slices aligned well{shared}."
+    if len(scores) and (accuracy := scores["plan_accuracy"].mean()) >= 0:
+        yield f"{accuracy:.0%} of matched spots carry the same label. Labels were not used to align."
     for pair in pairs[pairs["verdict"] != "good"].itertuples():
-        yield True, f"{pair.a} and {pair.b}: {pair.verdict}. {pair.reason}"
-    for row in results.record[keys.ALIGNMENT]["slices"].itertuples():
-        if row.note:
-            yield True, f"Slice {row.slice}: {row.note}"
-    if len(mirrored := pairs[pairs["mirrored"] & pairs["stacked"]]):
-        yield False, f"Mirrored to fit the slice before, as if mounted face down: {listed(mirrored['b'])}."
+        yield Concern(f"{pair.a} and {pair.b}: {pair.verdict}. {pair.reason}")
+    slices = results.record[keys.ALIGNMENT]["slices"].astype(str)
+    for note, names in slices[slices["note"] != ""].groupby("note")["slice"]:
+        yield Concern(f"{listed(names)}. {note}")
 
 
-def center(results: Results) -> Iterator[Finding]:
-    yield False, f"Slices were merged into a centre on the spots of {listed(results.centers)}."
+def center(results: Results) -> Iterator[str]:
+    yield f"Slices were merged into a centre on the spots of {listed(results.centers)}."
     for row in results.optional("center_check").itertuples():
-        yield (
-            not row.merging_helps,
-            (f"Centre on {row.template}. " if len(results.centers) > 1 else "") + row.statement,
-        )
+        sentence = (f"Centre on {row.template}. " if len(results.centers) > 1 else "") + row.statement
+        yield sentence if row.merging_helps else Concern(sentence)
 
 
-def domains(results: Results) -> Iterator[Finding]:
+def domains(results: Results) -> Iterator[str]:
     results.need(results.has(keys.DOMAIN), "domains", "domains")
-    chosen = results.record.get("domains", {}).get(keys.DOMAIN, {}).get("automatic")
-    sentence = f"The tissue divides into {results.adata.obs[keys.DOMAIN].nunique()} domains"
-    yield False, sentence + (", a number chosen from the data." if chosen else ", as requested.")
+    automatic = results.record.get("domains", {}).get(keys.DOMAIN, {}).get("automatic")
+    how = "a number chosen from the data" if automatic else "as requested"
+    yield f"The tissue was divided into {results.adata.obs[keys.DOMAIN].nunique()} domains, {how}."
     for ari in results.optional("domain_scores").get("ARI", ()):
-        yield False, f"They agree with the labels at ARI {ari:.2f}, where 0 is chance and 1 is identical."
+        yield f"They agree with the labels at ARI {ari:.2f}, where 0 is chance and 1 is identical."
+    if genes := results.top_genes(6):
+        yield f"Their strongest marker genes include {listed(genes)}."
     if len(sharing := results.optional("domain_sharing")):
-        for row in sharing[sharing["present"] & (sharing["status"] == "specific")].itertuples():
-            yield (
-                True,
-                f"Domain {row.domain} is found only in {row.group}. It may be biology, or an artefact of that sample.",
-            )
-    if len(genes := results.top_genes(6)):
-        yield False, f"Their strongest marker genes include {listed(genes)}."
+        specific = sharing[sharing["present"] & (sharing["status"] == "specific")]
+        for group, names in specific.groupby("group", observed=True)["domain"]:
+            which = f"Only {group} has domain{'s' * (len(names) > 1)} {listed(names)}."
+            yield Concern(f"{which} That may be biology, or an artefact of the sample.")
     if len(check := results.optional("denoising")):
-        errors = check.set_index("method")["relative"]
-        yield (
-            errors["stkit"] >= 1,
-            f"Denoising changes the error on held-out counts by {errors['stkit'] - 1:+.0%}.",
+        gain = 1 - check.set_index("method")["relative"]["stkit"]
+        sentence = (
+            f"Denoising {'cuts' if gain > 0 else 'raises'} the error on held-out counts by {abs(gain):.0%}."
         )
+        yield sentence if gain > 0 else Concern(sentence)
 
 
-def benchmarks(results: Results) -> Iterator[Finding]:
+def benchmarks(results: Results) -> Iterator[str]:
     for name, score, subject in (
-        ("alignment_benchmark", "plan_accuracy", "Alignment matches the labels with accuracy"),
-        ("integration_benchmark", "ARI", "Clusters of the embedding agree with the labels at ARI"),
+        ("alignment_benchmark", "plan_accuracy", "In the alignment benchmark, stkit's accuracy is"),
+        ("integration_benchmark", "ARI", "In the integration benchmark, stkit's ARI is"),
     ):
-        if (
-            score in (table := results.optional(name))
-            and len(means := table.groupby("method", observed=True)[score].mean().dropna()) > 1
-        ):
-            rival = means.drop("stkit").idxmax()
-            sentence = (
-                f"{subject} {means['stkit']:.2f}; the best other method, {rival}, has {means[rival]:.2f}."
-            )
-            yield bool(means["stkit"] < means[rival] - 0.02), sentence
+        table = results.optional(name)
+        means = table.groupby("method", observed=True)[score].mean().dropna() if score in table else table[:0]
+        if len(means) > 1 and "stkit" in means:
+            own, rival = means["stkit"], means.drop("stkit").idxmax()
+            sentence = f"{subject} {own:.2f}. The best other method, {rival}, has {means[rival]:.2f}."
+            yield sentence if own > means[rival] - 0.02 else Concern(sentence)
 
 
-TOPICS = {
-    "quality": quality,
-    "alignment": alignment,
-    "center": center,
-    "domains": domains,
-    "benchmarks": benchmarks,
+TOPICS = {topic.__name__: topic for topic in (quality, alignment, center, domains, benchmarks)}
+
+PAPERS = {
+    "Zeira et al. (2022)": "PASTE. Nature Methods, doi:10.1038/s41592-022-01459-6.",
+    "Tu and Zhang (2025)": "Tacos. PLOS Computational Biology, doi:10.1371/journal.pcbi.1012948.",
 }
 
-PASTE = "Zeira R, Land M, Strzalkowski A, Raphael BJ (2022). Nature Methods. doi:10.1038/s41592-022-01459-6 (PASTE)."
-TACOS = "Tu and Zhang (2025). PLOS Computational Biology. doi:10.1371/journal.pcbi.1012948 (Tacos)."
 
-
-def methods(results: Results) -> Iterator[tuple[str, str | None]]:
-    """A sentence for each step that ran, with the paper to cite."""
+def methods(results: Results) -> Iterator[str]:
+    """A sentence for each step that ran."""
     record = results.record
-    version = results.run.get("versions", {}).get("stkit", record.get("written_by", ""))
-    yield f"Data were analysed with stkit {version}.", None
+    yield f"Data were analysed with stkit {record.get('written_by', __version__)}."
     if len(record.get(keys.ALIGNMENT, {}).get("pairs", ())):
         used = record[keys.ALIGNMENT]["parameters"]
-        overlap = (
-            "an overlap estimated from the data"
-            if used["overlap"] == "auto"
-            else f"overlap {used['overlap']}"
-        )
-        yield (
-            "Consecutive slices of each specimen were aligned by fused Gromov–Wasserstein optimal transport, after "
-            f"Zeira et al. (2022), with α = {used['alpha']}, the {used['cost']} cost, {overlap}, and a rigid fit"
-            f"{' followed by a smooth warp' if used['warp'] else ''}.",
-            PASTE,
-        )
+        overlap = "an estimated overlap" if used["overlap"] == "auto" else f"overlap {used['overlap']}"
+        cost = used["cost"].upper().replace("EUCLIDEAN", "Euclidean")
+        yield "Consecutive slices of each specimen were aligned by fused Gromov–Wasserstein optimal transport"
+        yield f"after Zeira et al. (2022), with α = {used['alpha']}, the {cost} cost and {overlap}."
+        yield f"They were moved rigidly{', and then warped smoothly' if used['warp'] else ''}."
     if results.center is not None:
         rank = results.center.obsm[keys.NMF].shape[1]
-        yield (
-            f"Matching slices were merged into a centre slice with {rank} non-negative factors, and those were clustered by k-means.",
-            PASTE,
-        )
+        yield f"Matching slices were merged into a centre, whose {rank} non-negative factors were clustered."
     if keys.EMBEDDING in results.adata.obsm:
-        yield (
-            "All spots were embedded in one space by graph contrastive learning, after Tu and Zhang (2025).",
-            TACOS,
-        )
+        yield "All spots were embedded in one space by graph contrastive learning, after Tu and Zhang (2025)."
     if found := record.get("domains", {}).get(keys.DOMAIN):
-        how = (
-            "a Gaussian mixture with shared covariance"
-            if found["method"] == "mixture"
-            else f"{found['method'].title()} clustering"
-        )
-        yield f"{found['n_domains']} domains were found in the embedding by {how}.", None
+        how = {"mixture": "a Gaussian mixture with shared covariance"}.get(found["method"])
+        yield f"It was divided into {found['n_domains']} domains by {how or found['method'].title()}."
     if "decoder" in record:
-        yield "Expression was denoised by a decoder fitted to the embedding.", TACOS
+        yield "Expression was denoised by a decoder fitted to the embedding."
     if len(results.optional("markers")):
-        yield (
-            "Markers were ranked by Wilcoxon rank-sum tests on measured values, with adjusted p-values.",
-            None,
-        )
+        yield "Markers were ranked by Wilcoxon rank-sum tests on measured values, with adjusted p-values."
     if results.label_key:
-        yield "Labels were used for scoring and display only.", None
+        yield "Labels were used for scoring and display only."

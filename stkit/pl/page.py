@@ -10,12 +10,14 @@ from typing import Any
 import holoviews as hv
 import pandas as pd
 from bokeh.embed import components
-from bokeh.models import GlyphRenderer, Grid, GridPlot, Plot
+from bokeh.models import Grid, GridPlot, Plot
+from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 from bokeh.resources import Resources
 
 from stkit import io
 
 CSS = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+_VISIBLE_ROWS = 15  # what page.css has room for
 _VERDICTS = {"good": "good", "doubtful": "warn", "no match": "bad", "failed": "bad", "finished": "good"}
 
 
@@ -24,10 +26,9 @@ class Html(str):
 
 
 def text(content: Any, kind: str = "caption", tag: str = "p") -> Html:
-    """Text in one element. `kind` is a class of `page.css`, such as "caption", "note" or "lead"."""
-    return Html(
-        f'<{tag} class="stkit-{kind}">{content if isinstance(content, Html) else escape(str(content))}</{tag}>'
-    )
+    """Text in one element. `kind` is a class of `page.css`, such as "caption", "note" or "prose"."""
+    markup = content if isinstance(content, Html) else escape(str(content))
+    return Html(f'<{tag} class="stkit-{kind}">{markup}</{tag}>')
 
 
 def badge(verdict: str) -> Html:
@@ -54,28 +55,25 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
         return Path(folder, "table.csv").read_bytes()
 
 
-def number_format(column: pd.Series) -> str:
+def _number_format(column: pd.Series) -> str:
     """One format for a column of numbers, so that their digits line up."""
     sizes = column.dropna().abs()
     if str(column.name).startswith("p_"):
         return ".2g"
-    return ",.0f" if sizes.max() >= 1000 or not (sizes % 1).any() else ".1f" if sizes.max() >= 20 else ".3f"
+    return f"z,.{0 if sizes.max() >= 1000 or not (sizes % 1).any() else 1 if sizes.max() >= 20 else 3}f"
 
 
 def _cells(column: pd.Series) -> list[Html]:
     """A column's heading, and then its cells."""
     kind, values = "text", ["–" if pd.isna(value) else value for value in column]
     if column.dtype.kind in "fiu":
-        kind, digits = "number", number_format(column)
+        kind, digits = "number", _number_format(column)
         values = ["–" if pd.isna(value) else format(value, digits) for value in column]
     elif column.dtype.kind == "b":
         values = ["yes" if value else "no" for value in column]
     elif column.name in ("verdict", "outcome") and column.isin(_VERDICTS).all():
         values = list(map(badge, column))
-    return [
-        text(str(column.name).replace("_", " "), kind, "th"),
-        *(text(value, kind, "td") for value in values),
-    ]
+    return [text(str(column.name).replace("_", " "), kind, "th"), *(text(v, kind, "td") for v in values)]
 
 
 def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300) -> Html:
@@ -83,8 +81,10 @@ def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300) -> H
     head, *rows = map("".join, zip(*(_cells(column) for _, column in frame.head(most).items()), strict=True))
     markup = f"<table><thead><tr>{head}</tr></thead><tbody><tr>{'</tr><tr>'.join(rows)}</tr></tbody></table>"
     footer = f"The first {most} of {len(frame):,} rows. " if len(frame) > most else ""
+    footer += f"Scroll the table for all {len(rows)} rows. " if len(rows) > _VISIBLE_ROWS else ""
     if name:
-        footer += f'<a download="{escape(name)}.csv" href="data:text/csv;base64,{b64encode(csv_bytes(frame)).decode()}">Download CSV</a>'
+        content = b64encode(csv_bytes(frame)).decode()
+        footer += f'<a download="{escape(name)}.csv" href="data:text/csv;base64,{content}">Download CSV</a>'
     return Html(text(Html(markup), "table", "div") + (text(Html(footer), "footer") if footer else ""))
 
 
@@ -103,19 +103,18 @@ def to_html(item: Any) -> str:
 
 
 def _lean(model: Any) -> Any:
-    """Drop what a static page never draws. The number of Bokeh's models sets the time to write and open it."""
+    """Drop what a static page never draws: the time to write and open it grows with its Bokeh models."""
     if isinstance(model, GridPlot):
         model.toolbar.logo = None
         for cell in model.children:
             _lean(cell[0])
-    elif isinstance(plot := model, Plot):
+    elif isinstance(model, Plot):
+        plot: Any = model
         plot.center = [part for part in plot.center if not isinstance(part, Grid)]
         plot.left, plot.below = ([part for part in side if part.visible] for side in (plot.left, plot.below))
         for renderer in plot.renderers:
             if isinstance(renderer, GlyphRenderer):
-                renderer.update(
-                    selection_glyph=None, nonselection_glyph=None, muted_glyph=None, hover_glyph=None
-                )
+                renderer.update(selection_glyph=None, nonselection_glyph=None, muted_glyph=None)
     return model
 
 
