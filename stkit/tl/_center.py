@@ -17,7 +17,7 @@ from stkit.errors import InputError
 from stkit.tl._align import align, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import pair
-from stkit.transport.center import Merger, Settings
+from stkit.transport.center import Merger, Settings, sharpen
 from stkit.transport.pair import Slice
 from stkit.transport.threads import one_blas_thread, spread
 from stkit.transport.transform import Transform
@@ -249,7 +249,9 @@ def _moves(
         )
     if left_out := [name for name in others if name not in moves]:
         logger.warning("Left out of the centre, as no match for its template %r: %s.", template, left_out)
-    return {template: Transform.similarity()} | {name: moves[name] for name in others if name in moves}
+    merged = [name for name in others if name in moves]
+    sharpened = spread(lambda name: sharpen(slices[template], slices[name], moves[name]), merged)
+    return {template: Transform.similarity()} | dict(zip(merged, sharpened, strict=True))
 
 
 def _write_plans(

@@ -1,6 +1,7 @@
 """The centre of several slices (Zeira et al. 2022): alternate transport plans and a factorisation."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -11,16 +12,16 @@ from stkit.transport.features import joint_features
 from stkit.transport.frame import Framed
 from stkit.transport.nmf import Factors
 from stkit.transport.overlap import Context, soft_plan
-from stkit.transport.pair import CostName, Slice
-from stkit.transport.problem import Problem
+from stkit.transport.pair import CostName, Slice, expression_cost
+from stkit.transport.problem import SMALL, Problem
 from stkit.transport.register import smoothing
 from stkit.transport.rows import log_normalize, row_sums, scale_rows
 from stkit.transport.threads import blocks, spread
-from stkit.transport.transform import Transform
+from stkit.transport.transform import Transform, procrustes
 
 _TOLERANCE = 1e-3
 _POOLS = 300
-_POOL_SWEEPS, _FIRST_SWEEPS, _LATER_SWEEPS = 100, 18, 8
+_FIRST_SWEEPS, _LATER_SWEEPS = 18, 8
 _LEAST_TRUST = 0.5
 
 
@@ -51,10 +52,7 @@ class Merger:
         self._template = template = self._framed[0]
         self._counts = [side.values for side in self._framed]
         self._values = spread(log_normalize, self._counts) if is_counts and not self._kl else self._counts
-        poses = [
-            template.frame @ move @ side.frame.inverse()
-            for move, side in zip(moves, self._framed, strict=True)
-        ]
+        poses = [template.frame @ moves[q] @ side.frame.inverse() for q, side in enumerate(self._framed)]
         self._xy = [pose.apply(side.xy) for pose, side in zip(poses, self._framed, strict=True)]
 
         def first_plan(q: int) -> sparse.csr_matrix:
@@ -62,22 +60,15 @@ class Merger:
                 return fgw.solve(replace(self._problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
             return _overlay(template, self._framed[q], poses[q], is_counts)
 
-        self._plans = [
-            sparse.diags(template.weights, format="csr"),
-            *spread(first_plan, range(1, len(slices))),
-        ]
+        others = range(1, len(slices))
+        self._plans = [sparse.diags(template.weights, format="csr"), *spread(first_plan, others)]
         if shares is None:
             shares = np.r_[
-                1,
-                spread(
-                    lambda q: _trust(self._counts[0], self._counts[q], self._plans[q]), range(1, len(slices))
-                ),
+                1, spread(lambda q: _trust(template.values, self._counts[q], self._plans[q]), others)
             ]
         self.shares = shares / shares.sum()
-        around = points.kernel(template.xy, template.xy, np.inf, 7)
-        self._blend = (
-            settings.smoothing * around + (1 - settings.smoothing) * sparse.eye(len(template.xy))
-        ).astype(np.float32)
+        around, alone = points.kernel(template.xy, template.xy, np.inf, 7), sparse.eye(len(template.xy))
+        self._blend = (alone + settings.smoothing * (around - alone)).astype(np.float32)
         self._factors = self._first_factors()
         self.objectives: list[float] = []
 
@@ -85,12 +76,9 @@ class Merger:
         """Alternate the two steps. Returns whether the objective settled."""
         for number in range(self.settings.max_rounds):
             self.transport()
-            self._factors = self._factorise(
-                self._mean(self._values), self._factors, _LATER_SWEEPS if number else _FIRST_SWEEPS
-            )
-            if number and abs(self.objectives[-2] - self.objectives[-1]) < _TOLERANCE * max(
-                1, self.objectives[-1]
-            ):
+            sweeps = _LATER_SWEEPS if number else _FIRST_SWEEPS
+            self._factors = self._factorise(self._mean(self._values), self._factors, sweeps)
+            if number and np.ptp(self.objectives[-2:]) < _TOLERANCE * max(1, self.objectives[-1]):
                 return True
         return False
 
@@ -158,10 +146,33 @@ class Merger:
         labels = points.group(template.xy, max(min(_POOLS, len(template.xy) // 4), 3 * rank))
         pools = self._mean(self._values, points.averager(labels, template.weights))
         start = Factors.random(pools, rank, np.random.default_rng(self.settings.rng))
-        coarse = nmf.factorise(
-            pools, start, np.bincount(labels, template.weights), kl=self._kl, sweeps=_POOL_SWEEPS
-        )
+        sizes = np.bincount(labels, template.weights)
+        coarse = nmf.factorise(pools, start, sizes, kl=self._kl, sweeps=max(len(sizes) // 3, 30))
         return replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
+
+
+def sharpen(template: Slice, other: Slice, move: Transform) -> Transform:
+    """`move`, or a rigid fit to single spots if it clearly lays more alike spots on each other.
+
+    Registration sees smoothed expression, so on small, noisy slices it may be off by half a spot.
+    """
+    n, m, unit = len(template.xy), len(other.xy), points.spacing(template.xy)
+    if n * m > SMALL or not template.is_counts:
+        return move
+    cost = expression_cost(template.values, other.values, "kl").block(np.arange(n), np.arange(m))
+    cost += cost.mean() - cost.mean(axis=0) - cost.mean(axis=1, keepdims=True)  # takes out each spot's depth
+    moved, fit = move.apply(other.xy), partial(procrustes, mirror=move.mirrored, scale=move.scale)
+    rigid = fit(other.xy, moved)
+    # Expression leads, and only the likest spots are matched.
+    places, weights = (
+        (template.xy / unit, rigid.apply(other.xy) / unit),
+        (np.full(n, 1 / n), np.full(m, 1 / m)),
+    )
+    plan = fgw.solve(Problem(*places, cost, *weights, alpha=0.01, mass=0.7), max_rounds=3).plan.tocoo()
+    rigid = fit(other.xy[plan.col], template.xy[plan.row], plan.data)
+    before, after = (points.nearest(template.xy, xy)[1][:, 0] for xy in (moved, rigid.apply(other.xy)))
+    gains = cost[before, np.arange(m)] - cost[after, np.arange(m)]
+    return rigid if gains.sum() > 2.5 * np.linalg.norm(gains) else move
 
 
 def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.csr_matrix:
