@@ -1,5 +1,6 @@
 """Counts, quality filters, shared genes and normalisation."""
 
+import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -27,7 +28,7 @@ __all__ = [
 _COUNT_LAYERS = ("counts", "count", "raw_counts", "raw", "umi")
 _ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "ensembl", "feature_id", "accession")
 _SYMBOL_COLUMNS = ("gene_symbols", "gene_symbol", "symbol", "gene_name", "gene_names", "feature_name")
-_ENSEMBL = r"^(ENS[A-Z]*G\d+)(?:\.\d+)?$"
+_ENSEMBL = re.compile(r"^(ENS[A-Z]*G\d+)(?:\.\d+)?$")
 
 
 def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SLICE) -> sparse.csr_matrix:
@@ -260,37 +261,46 @@ def match_genes(tables: Sequence[pd.DataFrame], *, names: Sequence[str]) -> list
         return [np.arange(len(table)) for table in tables]
     spellings = [_spellings(table) for table in tables]
     # A slice that has both IDs and symbols links those that have only one of them.
-    hub = int(np.argmax([spelling.notna().any().sum() for spelling in spellings]))
+    hub = int(np.argmax([sum(map(any, spelling)) for spelling in spellings]))
     found = np.full((len(tables), len(tables[hub])), -1)
     found[hub] = np.arange(len(tables[hub]))
     for number, theirs in enumerate(spellings):
         match = found[number]
-        for kind in theirs:
-            left = spellings[hub][kind][match < 0].dropna().drop_duplicates(keep=False)
-            right = theirs[kind].drop(match[match >= 0]).dropna().drop_duplicates(keep=False)
-            at = pd.Index(right).get_indexer(left)
-            match[left.index[at >= 0]] = right.index[at[at >= 0]]
+        for ours, spelling in zip(spellings[hub], theirs, strict=True):
+            if left := _unambiguous(ours, np.flatnonzero(match < 0)):
+                right = _unambiguous(spelling, np.flatnonzero(~np.isin(np.arange(len(spelling)), match)))
+                match[list(left.values())] = [right.get(text, -1) for text in left]
         if not (found[: number + 1] >= 0).all(axis=0).any():
-            ours, others = (", ".join(map(str, tables[i].index[:3])) for i in (hub, number))
+            some, others = (", ".join(map(str, tables[i].index[:3])) for i in (hub, number))
             raise InputError(
-                f"No gene is shared by all slices: {names[hub]} has {ours}, and {names[number]} has "
+                f"No gene is shared by all slices: {names[hub]} has {some}, and {names[number]} has "
                 f"{others}. Use one kind of name, or add var['gene_ids'] or var['gene_symbols']."
             )
     found = found[:, (found >= 0).all(axis=0)]
     return list(found[:, np.argsort(found[0])])
 
 
-def _spellings(var: pd.DataFrame) -> pd.DataFrame:
-    """The ways to name each gene, from the most to the least certain."""
-    own = pd.Series(var.index.astype(str), dtype=object)
+def _spellings(var: pd.DataFrame) -> list[list[str]]:
+    """Each gene's ID, symbol, name and symbol in any case: the most certain first, and empty where unknown."""
+    own = var.index.astype(str).tolist()
     columns = {str(name).lower(): var[name] for name in var}
 
-    def column(options: tuple[str, ...], default: pd.Series) -> pd.Series:
-        given = next((columns[name] for name in options if name in columns), default)
-        text = pd.Series(given.to_numpy(), dtype="string").replace("", pd.NA)
-        return text.fillna(default.astype("string"))
+    def column(options: tuple[str, ...], defaults: list[str]) -> list[str]:
+        given = next((columns[name] for name in options if name in columns), None)
+        texts = defaults if given is None else given.astype("string").fillna("").tolist()
+        return [text or default for text, default in zip(texts, defaults, strict=True)]
 
-    ensembl = own.str.extract(_ENSEMBL)[0]
-    ids = column(_ID_COLUMNS, ensembl).str.replace(_ENSEMBL, r"\1", regex=True)
-    symbols = column(_SYMBOL_COLUMNS, own.where(ensembl.isna()))
-    return pd.DataFrame({"id": ids, "symbol": symbols, "name": own, "any_case": symbols.str.casefold()})
+    ensembl = [name if _ENSEMBL.match(name) else "" for name in own]
+    ids = [text and _ENSEMBL.sub(r"\1", text) for text in column(_ID_COLUMNS, ensembl)]
+    symbols = column(
+        _SYMBOL_COLUMNS, ["" if is_id else name for name, is_id in zip(own, ensembl, strict=True)]
+    )
+    return [ids, symbols, own, [symbol.casefold() for symbol in symbols]]
+
+
+def _unambiguous(spelling: list[str], rows: np.ndarray) -> dict[str, int]:
+    """The row of each spelling that only one of `rows` has."""
+    found: dict[str, int] = {}
+    for row in rows.tolist():
+        found[spelling[row]] = -1 if spelling[row] in found else row
+    return {text: row for text, row in found.items() if text and row >= 0}

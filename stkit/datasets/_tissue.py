@@ -83,7 +83,7 @@ def layered_tissue(
         if posed and number:
             pose = rotation(own.uniform(0, 2 * np.pi), mirror=own.random() < 0.3)
             on_slide = on_slide @ pose.T + own.uniform(-0.5, 0.5, 2)
-        region = tissue.regions(true, number * _SECTION_UM / radius_um, number in lesion)
+        region = tissue.regions(true, number in lesion)
         counts = tissue.counts(true, region, cells, depth or (100 if cells else 600), batch, own)
         obs = pd.DataFrame(
             {
@@ -138,9 +138,8 @@ class _Tissue:
         x, y = points.T
         return (self._depth(points) > 0) & (y < 0.62 + 0.22 * x + 0.04 * self.ripples(points)[:, 1])
 
-    def regions(self, points: np.ndarray, height: float, lesion: bool) -> np.ndarray:
-        """Layers shift a little with the section's height in the block."""
-        region = np.searchsorted(_LAYER_DEPTHS, self._depth(points) - 0.2 * height)
+    def regions(self, points: np.ndarray, lesion: bool) -> np.ndarray:
+        region = np.searchsorted(_LAYER_DEPTHS, self._depth(points))
         if lesion:
             region[np.hypot(*(points - [-0.45, -0.15]).T) < 0.24] = len(_LAYERS)
         return region

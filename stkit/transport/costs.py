@@ -56,11 +56,14 @@ class Cost:
         costs = (
             self.row[rows, None] + self.column[columns] - self.thin_left[rows] @ self.thin_right[columns].T
         )
-        step = 16 * _BLOCK_VALUES // self.right.shape[1] + 1
-        for across in blocks(len(columns), step):
+        step = min(4 * _BLOCK_VALUES // self.right.shape[1] + 1, max(len(columns) // 2 + 1, 100))
+
+        def subtract(across: slice) -> None:
             right = self.right[columns[across]].toarray()
-            for down in blocks(len(rows), step):
+            for down in blocks(len(rows), 2 * step):
                 costs[down, across] -= dense(self.left[rows[down]]) @ right.T
+
+        spread(subtract, blocks(len(columns), step))
         return costs
 
     def pooled(self, row_means: sparse.csr_matrix, column_means: sparse.csr_matrix) -> np.ndarray:

@@ -39,9 +39,13 @@ class Sites:
         return Sites(mean @ self.xy, mean @ self.features)
 
     def reduced(self) -> "Sites":
-        """Few enough sites for registration to take a bounded time."""
-        n = len(self.xy)
-        return self if n <= _MAX_SITES else self.pooled(int(_MAX_SITES * (n / _MAX_SITES) ** 0.25))
+        """Few enough sites for registration to take a bounded time, and none far from the tissue."""
+        radii = np.linalg.norm(self.xy - self.xy.mean(axis=0), axis=1)
+        core = self.xy[radii <= np.quantile(radii, 0.9)]
+        radii = np.linalg.norm(self.xy - core.mean(axis=0), axis=1)
+        near = radii <= 3 * np.quantile(radii, 0.98) + 1
+        sites, n = Sites(self.xy[near], self.features[near]), near.sum()
+        return sites if n <= _MAX_SITES else sites.pooled(int(_MAX_SITES * (n / _MAX_SITES) ** 0.25))
 
 
 def joint_features(
@@ -92,14 +96,16 @@ def _stabilise(counts: sparse.csr_matrix) -> sparse.csr_matrix:
 
 def _top_directions(matrix: np.ndarray, count: int) -> np.ndarray:
     """Leading right singular vectors, from subspace iteration on the short side."""
-    gram = (matrix @ matrix.T).astype(np.float64)
-    basis = np.random.default_rng(0).normal(size=(len(gram), min(2 * count, len(gram))))
+    basis = (
+        np.random.default_rng(0).normal(size=(len(matrix), min(2 * count, len(matrix)))).astype(np.float32)
+    )
     for _ in range(4):
-        basis = np.linalg.qr(gram @ basis)[0]
-    strengths, mixing = np.linalg.eigh(basis.T @ gram @ basis)
+        basis = np.linalg.qr(matrix @ (basis.T @ matrix).T)[0]
+    sketch = (basis.T @ matrix).astype(np.float64)
+    strengths, mixing = np.linalg.eigh(sketch @ sketch.T)
     top = slice(None, -count - 1, -1)
-    left = basis @ mixing[:, top] / np.sqrt(np.maximum(strengths[top], 1e-6 * strengths[-1]) + 1e-30)
-    return matrix.T @ left.astype(np.float32)
+    lengths = np.sqrt(np.maximum(strengths[top], 1e-6 * strengths[-1]) + 1e-30)
+    return (sketch.T @ mixing[:, top] / lengths).astype(np.float32)
 
 
 def whitener(values: np.ndarray, weights: np.ndarray | None = None, floor: float = 1e-3) -> np.ndarray:

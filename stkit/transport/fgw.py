@@ -54,7 +54,8 @@ def solve(
         # Anchors and tiles are redrawn every round, which leaves a floor under the gain.
         stalled = stalled + 1 if value > best * (1 - tolerance) else 0
         best = min(best, value) if number else np.inf
-        if converged := bool(number and (gain <= tolerance * abs(value) or stalled == 3)):
+        is_linear = problem.alpha == 0 and len(tiles) == 1
+        if converged := bool(is_linear or (number and (gain <= tolerance * abs(value) or stalled == 3))):
             break
     return Solution(plan, converged)
 

@@ -89,10 +89,10 @@ class Comparison:
         ratios, axes = np.linalg.eigh((both.T * weights) @ both / (weights.sum() + 1e-30))
         return white @ axes, np.clip((ratios - 1) / (ratios + 1), 0, 0.999)
 
-    def metric(self, trust: np.ndarray | float = 1.0) -> np.ndarray:
+    def metric(self, trust: np.ndarray | float = 1.0, floor: float = 0.0) -> np.ndarray:
         """Maps differences to residuals of mean square 1, trusting most what the slices share best."""
         axes, correlations = self.directions(trust)
-        emphasis = correlations**1.5
+        emphasis = correlations**1.5 + floor
         return (axes * emphasis / np.sqrt((emphasis**2).mean() + 1e-12)).astype(np.float32)
 
     def residuals(self, metric: np.ndarray) -> np.ndarray:

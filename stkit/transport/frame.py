@@ -37,7 +37,7 @@ class Framed:
         ahead = ahead / np.linalg.norm(ahead)
         aside = np.array([-ahead[1], ahead[0]])
         axes = np.array([ahead, aside if pick(np.abs(centred @ aside)) @ aside >= 0 else -aside])
-        own = np.round(centred @ axes.T, 5)  # removes the rounding errors of the input's pose
+        own = np.round(centred @ axes.T, 3)  # removes the rounding errors of the input's pose
         rows = np.lexsort((fingerprints, own[:, 1], own[:, 0]))
         rows = rows[points.spatial_order(own[rows])]
         frame = Transform.similarity(axes / unit, -axes @ middle / unit)

@@ -68,6 +68,8 @@ def _entries(
 
 def distortion(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray) -> float:
     """The term itself: exact up to 20,000 entries, and beyond that from an even sample of as many."""
+    if not plan.nnz:
+        return 0.0
     places, mass = _entries(plan, a, b, _EXACT_ENTRIES)
     values = np.ascontiguousarray(np.column_stack([places - places.mean(axis=0), mass]).T, dtype=np.float32)
     return sum(spread(lambda part: _distortion(*values, part.start, part.stop), blocks(len(mass), 2048)))

@@ -9,7 +9,7 @@ from stkit.transport import points
 from stkit.transport.costs import Cost
 from stkit.transport.rows import row_sums, scale_rows
 from stkit.transport.features import Sites
-from stkit.transport.field import Comparison, Field
+from stkit.transport.field import Comparison, Field, robust_weights
 from stkit.transport.geometry import gaps
 from stkit.transport.transform import Transform
 
@@ -34,8 +34,13 @@ class Context:
     ) -> "Context":
         widths = width, width / transform.scale
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]
-        comparison = Comparison.of(fields[0], transform.apply(sites[1].xy), fields[1].at(sites[1].xy)[0])
-        metric = comparison.metric() / np.float32(np.sqrt(comparison.own.shape[1]))
+        moved, own = transform.apply(sites[1].xy), fields[1].at(sites[1].xy)[0]
+        trust: np.ndarray | float = 1.0
+        for _ in range(4):  # a region found in one slice only must not pass for usual disagreement
+            comparison = Comparison.of(fields[0], moved, own, trust)
+            residuals = comparison.residuals(comparison.directions(trust)[0])
+            trust = robust_weights(residuals) ** 4
+        metric = comparison.metric(trust, floor=0.25) / np.float32(np.sqrt(own.shape[1]))
         values, steepness = [], []
         for field, places, side_width, (mean, scale) in zip(
             fields, xy, widths, comparison.standards, strict=True

@@ -131,6 +131,10 @@ def align(
     else:
         solution = _solve_given_mass(problem, b.xy, registration, prior, start)
     plan = solution.plan
+    exact_a, exact_b = (
+        a.frame.apply(first.xy[a.rows]),
+        b.frame.apply(second.xy[b.rows]),
+    )  # frames round positions
     if plan.nnz > 2 and not transform.warps and (settings.overlap is None or problem.mass > 0.2):
         mirror = transform.mirrored if settings.overlap is None else prior.mirror
         scale_fit = (
@@ -138,7 +142,7 @@ def align(
             if registration.rescaled and not prior.on_grids and settings.overlap is None
             else transform.scale
         )
-        transform = _fit_to_plan(plan, a.xy, b.xy, mirror, scale_fit, robust=settings.overlap is None)
+        transform = _fit_to_plan(plan, exact_a, exact_b, mirror, scale_fit, robust=settings.overlap is None)
 
     verdict, reason = registration.judge(
         transform, max(np.mean(plan.getnnz(axis=axis) > 0) for axis in (0, 1))
@@ -148,7 +152,7 @@ def align(
     return PairAlignment(
         plan=sparse.csr_matrix((entries.data, (a.rows[entries.row], b.rows[entries.col])), plan.shape),
         transform=a.frame.inverse() @ transform @ b.frame,
-        objective=problem.objective(plan),
+        objective=replace(problem, a=exact_a, b=exact_b * transform.scale).objective(plan),
         converged=solution.converged,
         verdict=verdict,
         reason=reason,
@@ -224,7 +228,7 @@ def _solve_given_mass(
         for fit in (transform, *registration.rivals[:2])
         if np.isclose(fit.scale, transform.scale)
     ]
-    return solve_from_best(problem, poses, prior.mirror, loyalty=0.008 if registration.ambiguous else 0.0)
+    return solve_from_best(problem, poses, prior.mirror, loyalty=0.03 if registration.ambiguous else 0.0)
 
 
 def _fit_to_plan(

@@ -12,6 +12,7 @@ from numba import njit
 from scipy.spatial.distance import cdist
 
 from stkit.transport.features import Sites, whitener
+from stkit.transport.threads import blocks, spread
 from stkit.transport.transform import Transform, rotation
 
 _REGIONS = 256
@@ -58,13 +59,12 @@ def search(
     # Cells grow if stray regions or a very thin tissue would make the grid huge.
     reach = sum(np.hypot(*places.T).max() for places in (at_a, at_b))
     cell = max(1.0, reach / 80)
-    scores, shifts = _vote(
-        at_a / cell,
-        at_b @ linears.transpose(0, 2, 1) / cell,
-        votes,
-        int(reach / cell) + 2,
-        _SMALL_OVERLAP * min(votes.shape[:2]),
+    turned, prior = at_b @ linears.transpose(0, 2, 1) / cell, _SMALL_OVERLAP * min(votes.shape[:2])
+    tallied = spread(
+        lambda part: _vote(at_a / cell, turned[part], votes, int(reach / cell) + 2, prior),
+        blocks(len(turned), 25),
     )
+    scores, shifts = map(np.concatenate, zip(*tallied, strict=True))
 
     def pose(index: int) -> Transform:
         linear = scale * linears[index]
@@ -118,9 +118,11 @@ def _vote(
             x, y = a[i, 0] + reach + 0.5, a[i, 1] + reach + 0.5
             for j in range(len(b)):
                 cells[j] = int(x - b[j, 0]) * width + int(y - b[j, 1])
+            mine = votes[i]
             for j in range(len(b)):
-                for lane in range(_LANES):
-                    tally[cells[j], lane] += votes[i, j, lane]
+                here, vote = tally[cells[j]], mine[j]
+                for lane in range(len(vote)):  # a constant bound would be unrolled, not vectorised
+                    here[lane] += vote[lane]
         for cell in range(len(tally)):
             if tally[cell, 0] > 0:
                 factor = np.float32(1) / np.sqrt(tally[cell, 0] + np.float32(prior))

@@ -11,7 +11,7 @@ from stkit.transport.field import Comparison, Field, robust_weights
 from stkit.transport.transform import Lattice, Transform, rotation
 
 # From stiff to soft, with the held-out gain, in standard errors, that each step needs. 4,000 is the usual one.
-_STIFFNESSES = {3e4: 0.0, 4e3: -1.5, 700: 3.0, 120: 3.0}
+_STIFFNESSES = {3e4: 0.0, 4e3: -1.5, 700: 3.5, 120: 3.0}
 _PATCH = 36  # sites in a patch that is held out, or tested, as one
 _OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
 _LANDMARK_SHARE = 0.2  # of all the expression's pull
@@ -122,12 +122,14 @@ def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
         if chosen < np.inf and target.improvement(chosen_places, places) < proof:
             break
         chosen, chosen_places, start = stiffness, places, folds[0]
-    if target.improvement(pose.apply(target.xy), chosen_places) < -1:  # `pose` has seen these patches
-        return pose
     fit = _descend(target, basis, start, chosen * len(target.xy) / len(fine.xy), 6)
     bent, weights = _descend(fine, lattice.basis(fine.xy), fit, chosen, 10)
-    is_slight = (basis @ weights.T).std(axis=0).max() * bent.scale < 0.05 * fine.width
-    return pose if is_slight else bent @ lattice.warp(weights)
+    # Noise alone bends a little, so a slight warp must earn its place. The test favours `pose`, which saw all patches.
+    size = (basis @ weights.T).std(axis=0).max() * bent.scale / fine.width
+    gain = target.improvement(pose.apply(target.xy), chosen_places)
+    return (
+        bent @ lattice.warp(weights) if (size > 0.12 and gain > 1) or (size > 0.5 and gain > -2.5) else pose
+    )
 
 
 def _descend(

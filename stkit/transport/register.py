@@ -77,7 +77,9 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
     """Find the transform of `b` onto `a`."""
     found, evidence = _search_scales(a, b, prior, rng)
     starts = [
-        start for start, score in zip(found.poses, found.scores, strict=True) if score > 0.6 * found.scores[0]
+        start
+        for start, score in zip(found.poses, found.scores, strict=True)
+        if score >= 0.6 * found.scores[0]
     ][:5]
     guides = _guides(prior, found.upright.scale)
     scale = (guides or starts)[0].scale

@@ -15,13 +15,19 @@ _SKETCH = 48  # groups on which every turn is tried
 _DRAFT = 300  # groups on which a large problem's starts compete
 
 
-def solve_from_best(problem: Problem, poses: list[Transform], mirror: bool | None, *, loyalty: float) -> fgw.Solution:
+def solve_from_best(
+    problem: Problem, poses: list[Transform], mirror: bool | None, *, loyalty: float
+) -> fgw.Solution:
     """The best solution from `poses` of the second slice and from poses that fit the outlines.
 
     The first pose stands unless another lowers F by more than the share `loyalty`.
     """
+    if problem.alpha == 0:
+        return fgw.solve(replace(problem, b=poses[0].apply(problem.b)))
     if problem.is_small:
-        draft = replace(problem, cost=problem.cost_block(np.arange(len(problem.a)), np.arange(len(problem.b))))
+        draft = replace(
+            problem, cost=problem.cost_block(np.arange(len(problem.a)), np.arange(len(problem.b)))
+        )
     else:
         draft, loyalty = _pooled(problem, _DRAFT), 0.03  # pooling blurs F by about this much
     if not problem.is_partial:
@@ -32,12 +38,12 @@ def solve_from_best(problem: Problem, poses: list[Transform], mirror: bool | Non
         starts.append((poses[0], geometry.by_eccentricity))
 
     def attempt(start: tuple[Transform, geometry.Profiles]) -> tuple[fgw.Solution, float]:
-        solution = fgw.solve(replace(draft, b=start[0].apply(draft.b)), start[1], max_rounds=S['r'])
+        solution = fgw.solve(replace(draft, b=start[0].apply(draft.b)), start[1], max_rounds=2)
         return solution, score(solution)
 
     def score(solution: fgw.Solution) -> float:
         entries = solution.plan.tocoo()
-        if mirror is not None and problem.alpha > 0:
+        if mirror is not None:
             # F cannot tell a mirror image, so a descent may end in one.
             if procrustes(draft.b[entries.col], draft.a[entries.row], entries.data).mirrored != mirror:
                 return np.inf
@@ -49,14 +55,20 @@ def solve_from_best(problem: Problem, poses: list[Transform], mirror: bool | Non
     handicaps = np.r_[1, np.full(len(starts) - 1, 1 + loyalty)]
     if not problem.is_small:
         return fgw.solve(replace(problem, b=poses[np.argmin(values * handicaps)].apply(problem.b)))
-    leaders = [int(index) for index in np.argsort(values * handicaps, kind="stable")[:S['k']]]
+    marks = values * handicaps
+    leaders = [
+        index
+        for index in np.argsort(marks, kind="stable")[:3].tolist()
+        if marks[index] <= 1.1 * abs(marks.min())
+    ]
     finished = spread(lambda index: fgw.solve(draft, None, solutions[index].plan), leaders)
     return finished[np.argmin([score(solution) for solution in finished] * handicaps[leaders])]
 
-S=dict(r=3,k=2,o=3)
 
 def _pooled(problem: Problem, n_groups: int) -> Problem:
-    return problem.coarse(*(points.group(side, n_groups, rounds=1) for side in (problem.a, problem.b)), expression=True)
+    return problem.coarse(
+        *(points.group(side, n_groups, rounds=1) for side in (problem.a, problem.b)), expression=True
+    )
 
 
 def _outline_poses(sketch: Problem, mirror: bool | None) -> list[Transform]:
@@ -74,8 +86,12 @@ def _outline_poses(sketch: Problem, mirror: bool | None) -> list[Transform]:
         values[number] = flows @ costs
     around = values.reshape(len(hands), _ANGLES)
     is_dip = ((around <= np.roll(around, 1, axis=1)) & (around <= np.roll(around, -1, axis=1))).ravel()
-    dips = [index for index in np.argsort(values, kind="stable") if is_dip[index] and values[index] <= 1.5 * values.min()]
-    return [Transform.similarity(linears[index], middle_a - linears[index] @ middle_b) for index in dips[:S['o']]]
+    dips = [
+        index
+        for index in np.argsort(values, kind="stable")
+        if is_dip[index] and values[index] <= 1.5 * values.min()
+    ]
+    return [Transform.similarity(linears[index], middle_a - linears[index] @ middle_b) for index in dips[:3]]
 
 
 def _distinct(poses: list[Transform]) -> list[Transform]:

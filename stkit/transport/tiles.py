@@ -6,6 +6,7 @@ A tile may redistribute only the mass that it holds, so the whole plan stays fea
 from functools import cached_property
 
 import numpy as np
+from numba import njit
 from scipy import sparse
 
 from stkit.transport import geometry, points
@@ -73,7 +74,11 @@ class Tile:
             before = costs[np.searchsorted(arcs, old)] @ held.data
             arcs, flows, value = self._solve(arcs, costs, old, 1e-4)[:3]
         else:
-            costs = (1 - alpha) * self._all_expression + alpha * geometry.all_gaps(in_a, in_b)
+            costs = (
+                self._all_expression + alpha * geometry.all_gaps(in_a, in_b)
+                if alpha
+                else self._all_expression
+            )
             before = costs.ravel()[old] @ held.data
             arcs, flows, value = self._solve_dense(costs, old)
         return self.rows[arcs // width], self.columns[arcs % width], flows, value, before - value
@@ -101,7 +106,7 @@ class Tile:
 
     @cached_property
     def _all_expression(self) -> np.ndarray:
-        return self.problem.cost_block(self.rows, self.columns)
+        return (1 - self.problem.alpha) * self.problem.cost_block(self.rows, self.columns)
 
     def _solve(
         self, arcs: np.ndarray, costs: np.ndarray, old: np.ndarray, precision: float
@@ -133,11 +138,31 @@ class Tile:
         arcs, prices, value = old, costs.min(axis=0), np.inf
         count = min(16 * max(1, costs.shape[1] // len(costs)), costs.shape[1])
         while True:
-            best = np.argpartition((costs - prices).astype(np.float32), count - 1, axis=1)[:, :count]
-            arcs, previous = np.union1d(arcs, best + costs.shape[1] * np.arange(len(costs))[:, None]), value
+            best = _best_priced(costs, prices, count)
+            arcs, previous = _merged(arcs, best + costs.shape[1] * np.arange(len(costs))[:, None]), value
             old, flows, value, prices = self._solve(arcs, costs.ravel()[arcs], old, 1e-7)
             if previous - value <= 1e-6 * abs(value):
                 return old, flows, value
+
+
+@njit(cache=True, nogil=True)
+def _best_priced(costs: np.ndarray, prices: np.ndarray, count: int) -> np.ndarray:
+    """For each row, the cheapest column after prices in each of `count` interleaved classes."""
+    best = np.zeros((len(costs), count), np.intp)
+    least = np.empty(count)
+    for row in range(len(costs)):
+        least[:] = np.inf
+        for first in range(0, len(prices), count):
+            for offset in range(min(count, len(prices) - first)):
+                reduced = costs[row, first + offset] - prices[first + offset]
+                if reduced < least[offset]:
+                    least[offset], best[row, offset] = reduced, first + offset
+    return best
+
+
+def _merged(arcs: np.ndarray, more: np.ndarray) -> np.ndarray:
+    joined = np.sort(np.append(arcs, more))
+    return joined[np.diff(joined, prepend=-1) > 0]
 
 
 def _flat(matrix: sparse.csr_matrix) -> np.ndarray:

@@ -111,7 +111,7 @@ class Transform:
     @property
     def scale(self) -> float:
         """Output units for each input unit."""
-        return float(np.hypot(*self.matrix[:2, 0]))
+        return float(f"{np.hypot(*self.matrix[:2, 0]):.10g}")  # the last digits would depend on the angle
 
     @property
     def angle(self) -> float:
