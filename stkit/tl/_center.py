@@ -1,8 +1,8 @@
 """Merge a specimen's slices into one centre slice."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -88,11 +88,11 @@ def center(
     template = None if template is None else str(template)
     specimen, names = _pick_specimen(adata, specimen, template, slice_key)
     given = None if slice_weights is None else _check_shares(slice_weights, rows, names)
-    inputs = Inputs(cost, None, layer, spatial_key, slice_key)
-    slices = read_slices(adata, names, inputs, weights)
-    if not _is_aligned(adata, rows, inputs):
-        places: dict[str, Any] = {"layer": layer, "slice_key": slice_key, "spatial_key": spatial_key}
-        align(adata, alpha=alpha, cost=cost, overlap=overlap, weights=weights, rng=rng, **places)
+    inputs: dict[str, Any] = {"cost": cost, "layer": layer, "weights": weights}
+    inputs |= {"slice_key": slice_key, "spatial_key": spatial_key}
+    slices, xy = read_slices(adata, names, inputs), _access.positions(adata, spatial_key, slice_key)
+    if not _is_aligned(adata, rows, xy):
+        align(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
     moves = _moves(stored(adata), transforms(adata), slices, template, checked)
     merged = list(moves)
     if given is not None and not given[merged].any():
@@ -101,7 +101,7 @@ def center(
     rank = min(int(rank), adata.n_vars, len(rows[merged[0]]))
     settings = Settings(rank, cost, checked.alpha, checked.overlap, float(smoothing), int(max_rounds), rng)
     shares = None if given is None else given[merged].to_numpy()
-    merger = Merger([slices.pop(name) for name in merged], list(moves.values()), shares, settings)
+    merger = Merger([slices[name] for name in merged], list(moves.values()), shares, settings)
     converged = merger.run()
     plans, factors = merger.plans(), merger.factors()
 
@@ -110,13 +110,10 @@ def center(
     )
     obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore")
     obs["n_slices"] = (merger.shares > 0).astype(int) @ [plan.getnnz(axis=1) > 0 for plan in plans]
-    xy = _access.positions(adata, spatial_key, slice_key)[rows[merged[0]]]
-    centre = AnnData(merger.average(), obs=obs, var=adata.var.copy())
-    centre.obsm[keys.SPATIAL], centre.obsm[keys.NMF], centre.varm["nmf"] = (
-        xy,
-        factors.weights,
-        factors.loadings,
-    )
+    uns = {} if slices[merged[0]].is_counts else {"log1p": {"base": None}}
+    centre = AnnData(merger.average(), obs=obs, var=adata.var.copy(), uns=uns)
+    centre.obsm[keys.SPATIAL] = xy[rows[merged[0]]]
+    centre.obsm[keys.NMF], centre.varm["nmf"] = factors.weights, factors.loadings
     table = pd.DataFrame({"weight": merger.shares, "overlap": [plan.sum() for plan in plans]}, merged)
     table = table.reindex(names, fill_value=0.0).reset_index(names="slice")
     _access.record(centre)[CENTER] = {
@@ -126,7 +123,7 @@ def center(
         "transforms": {str(names.index(name)): move.to_arrays() for name, move in moves.items()},
         "objective": np.array(merger.objectives),
         "converged": converged,
-        "parameters": asdict(inputs) | asdict(settings) | {"weights": weights},
+        "parameters": inputs | asdict(settings),
     }
     return centre
 
@@ -150,9 +147,10 @@ def stored_center(centre: AnnData) -> dict[str, Any]:
     return centre.uns[keys.UNS][CENTER]
 
 
-def read_slices(adata: AnnData, names: list[str], inputs: Inputs, weights: str | None) -> dict[str, Slice]:
-    """The named slices' checked arrays."""
-    rows = _access.slice_rows(adata, inputs.slice_key)
+def read_slices(adata: AnnData, names: Iterable[str], parameters: Mapping[str, Any]) -> dict[str, Slice]:
+    """The named slices' checked arrays, from where a centre's `parameters` say that they are."""
+    inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))  # type: ignore[arg-type]
+    rows, weights = _access.slice_rows(adata, inputs.slice_key), parameters.get("weights")
     slices = {
         name: inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights)
         for name in names
@@ -196,12 +194,11 @@ def _check_shares(given: Any, rows: dict[str, np.ndarray], names: list[str]) -> 
     return pd.Series(shares, names, float)
 
 
-def _is_aligned(adata: AnnData, rows: dict[str, np.ndarray], inputs: Inputs) -> bool:
+def _is_aligned(adata: AnnData, rows: dict[str, np.ndarray], xy: np.ndarray) -> bool:
     """Whether a stored alignment covers these slices at their present positions."""
     if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}) or keys.ALIGNED not in adata.obsm:
         return False
-    placed, xy = transforms(adata), _access.positions(adata, inputs.spatial_key, inputs.slice_key)
-    aligned = np.asarray(adata.obsm[keys.ALIGNED])
+    placed, aligned = transforms(adata), np.asarray(adata.obsm[keys.ALIGNED])
     some = {name: own[:: 1 + len(own) // 50] for name, own in rows.items()}
     return all(
         name in placed and np.allclose(placed[name].apply(xy[own]), aligned[own])

@@ -8,7 +8,6 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit.contrastive.decoder import halves
-from stkit.tl._align_pair import Inputs
 from stkit.tl._center import center_transforms, read_slices, stored_center
 from stkit.transport.center import Merger, Settings
 from stkit.transport.rows import log_normalize
@@ -32,10 +31,9 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     """
     record, moves = stored_center(centre), center_transforms(centre)
     parameters, template = record["parameters"], record["template"]
-    inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))
     settings = Settings(*(parameters.get(field.name) for field in fields(Settings)))
     names = sorted(moves, key=lambda name: name != template)
-    first, *others = read_slices(adata, names, inputs, parameters.get("weights")).values()
+    first, *others = read_slices(adata, names, parameters).values()
     kept, held_out = halves(first.values, np.random.default_rng(rng))
     if (first.values.data % 1).any() or not (others and kept.nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._center import CENTER, stored_center
+from stkit.tl._center import CENTER, read_slices, stored_center
 from stkit.transport import points
+from stkit.transport.pair import Slice
 from stkit.transport.rows import dense, log_normalize
 
 _SAMPLE = 10_000
@@ -72,12 +72,9 @@ def center_clusters(
     column[np.concatenate([rows[name] for name in record["slices"]["slice"] if name in rows])] = np.nan
     others = column.remove_unused_categories().categories
     column = column.set_categories([*(name for name in others if name not in names), *names])
-    xy = _access.positions(adata, parameters["spatial_key"], parameters["slice_key"])
-    values = _access.matrix(adata, parameters["layer"], parameters["slice_key"])
-    for name in record["slices"].query("merged")["slice"]:
-        if name in rows and votes[rows[name]].nnz:
-            own = rows[name]
-            column[own] = np.array(names, object)[_carry(votes[own].toarray(), values[own], xy[own])]
+    reached = [name for name in record["slices"]["slice"] if name in rows and votes[rows[name]].nnz]
+    for name, section in read_slices(adata, reached, parameters).items():
+        column[rows[name]] = np.array(names, object)[_carry(votes[rows[name]].toarray(), section)]
     adata.obs[key_added] = column
 
 
@@ -94,10 +91,10 @@ def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
     return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
 
 
-def _carry(votes: np.ndarray, values: sparse.csr_matrix, xy: np.ndarray) -> np.ndarray:
+def _carry(votes: np.ndarray, section: Slice) -> np.ndarray:
     labels, matched = votes.argmax(axis=1), votes.any(axis=1)
     if not matched.all():
-        values = log_normalize(values)
+        values, xy = log_normalize(section.values) if section.is_counts else section.values, section.xy
         present, members = np.unique(labels[matched], return_inverse=True)
         means = dense(points.averager(members).astype(np.float32) @ values[matched])
         likeness = values @ means.T - (means**2).sum(axis=1) / 2

@@ -1,7 +1,8 @@
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse, special
+from scipy import sparse, special, stats
 from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 
@@ -244,3 +245,53 @@ def test_dlpfc_layers_and_held_out_counts(data_dir):
     assert tl.check_center(adata, centre)["merging_helps"].item()
     ranks = tl.markers(centre, "label").set_index(["group", "gene"])["rank"]
     assert (ranks[pd.MultiIndex.from_tuples([("L5", "PCP4"), ("WM", "MOBP"), ("L5", "TRABD2A")])] < 60).all()
+
+
+def test_counts_in_a_layer_other_keys_and_backed_files_give_the_same_centre(adata, tmp_path):
+    def merge(data, **keys):
+        centre = tl.center(data, **keys)
+        tl.center_clusters(data, centre, n_clusters=5)
+        return centre.X.toarray(), list(data.obs["center_cluster"])
+
+    expected = merge(adata.copy())
+    adata.write_h5ad(tmp_path / "slices.h5ad")
+    scaled = adata.copy()
+    scaled.layers["counts"], scaled.X = adata.X.tocsc(), stats.zscore(adata.X.toarray())
+    adata.obs, adata.obsm["xy"] = adata.obs.rename(columns={"slice": "section"}), adata.obsm.pop("spatial")
+    backed = anndata.read_h5ad(tmp_path / "slices.h5ad", backed="r")
+    for found in (merge(scaled), merge(backed), merge(adata, slice_key="section", spatial_key="xy")):
+        np.testing.assert_array_equal(found[0], expected[0])
+        assert found[1] == expected[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha": 0},
+        {"alpha": 1},
+        {"overlap": 0.5},
+        {"rank": 1},
+        {"slice_weights": [0, 1, 0], "template": "s1"},
+    ],
+)
+def test_extreme_options_and_empty_spots_give_a_finite_centre(adata, options):
+    adata.X = sparse.diags(np.float32(np.arange(adata.n_obs) % 50 > 0)) @ adata.X
+    centre = tl.center(adata, **options)
+    tl.center_clusters(adata, centre)
+    assert np.isfinite([centre.X.sum(), centre.obsm["X_nmf"].sum(), *record(centre)["objective"]]).all()
+    assert adata.obs["center_cluster"].notna().all()
+    assert centre.X[centre.obs["n_slices"].to_numpy() == 0].nnz == 0
+    if "overlap" in options:
+        np.testing.assert_allclose(np.sort(record(centre)["slices"]["overlap"]), [0.5, 0.5, 1])
+
+
+def test_simulated_copies_of_a_real_slice(data_dir):
+    folder = data_dir / "stahl_breast"
+    source = io.read_slice(folder / "slice2.csv", coordinates=folder / "slice2_coor.csv")
+    copies = {str(n): datasets.replicate(source, angle=n, pseudocount=2, rng=n) for n in (30, 60, 120)}
+    adata = io.combine({"source": source} | copies)
+    centre = tl.center(adata, slice_weights={"source": 0})
+    for name, copy in copies.items():
+        assert (
+            block(adata, centre, name)[copy.obs["source_row"].to_numpy(), np.arange(copy.n_obs)].sum() > 0.7
+        )
