@@ -6,12 +6,11 @@ import numpy as np
 
 from stkit.contrastive.graph import GRAPH_SPOTS, communities, fuzzy_graph, place, sample
 
-_SEARCH_SPOTS = 5000
-_RESTARTS = 8
-_RIDGE = 0.03  # share of the total covariance added to the shared one
-_FLOOR = 0.01  # directions with less than this share of the mean variance are not blown up
+_SEARCH_SPOTS = 4000
+_RIDGE = 0.04  # share of the total covariance added to the shared one
+_FLOOR = 0.005  # directions with less than this share of the mean variance are not blown up
+_EVENNESS = 0.35  # reward for the entropy of the shares, when restarts are compared
 _MOST_CLUSTERS = 24
-_LEAST_GAIN = 0.1  # in mean log-likelihood, for one more cluster
 
 
 @dataclass(frozen=True)
@@ -72,21 +71,28 @@ def _merging_path(z: np.ndarray, most: int, least: int, rng: np.random.Generator
     return path
 
 
-def mixture_clusters(z: np.ndarray, rng: np.random.Generator, n_clusters: int | None = None) -> np.ndarray:
+def mixture_clusters(
+    z: np.ndarray, rng: np.random.Generator, n_clusters: int | None = None, restarts: int = 16
+) -> np.ndarray:
     """Each point's likeliest cluster. Restarts search samples, and the best is refined on a larger one."""
     z = z - z.mean(axis=0, dtype=float)
     variance, axes = np.linalg.eigh(z.T @ z / len(z))
-    z = np.float32(z @ (axes / np.sqrt(variance + _FLOOR * variance.mean() + 1e-30)))
+    z = (z @ (axes / np.sqrt(variance + _FLOOR * variance.mean() + 1e-30))).astype(np.float32)
     size = max(_SEARCH_SPOTS, 3 * (n_clusters or 0))
-    many, *few = (z[sample(len(z), n, rng)] for n in [4 * size] + [size] * _RESTARTS)
+    many, *few = (z[sample(len(z), n, rng)] for n in [5 * size] + [size] * restarts)
     if n_clusters is None:
         most = min(_MOST_CLUSTERS, 1 + len(z) // 20)
         paths = [_merging_path(points, most, 1, rng)[::-1] for points in few[:3]]
         likelihoods = np.mean([[fit.likelihood for fit in path] for path in paths], axis=0)
-        n_clusters = 1 + int(np.argmax(likelihoods - _LEAST_GAIN * np.arange(most)))
+        # Smoothed spots are not independent, so BIC never stops. A cluster must gain about as much as the
+        # best two did.
+        second, first = np.sort(np.r_[0, 0, np.diff(likelihoods)])[-2:]
+        price = np.clip(max(0.4 * first, 0.7 * second), 0.15, 0.45)
+        n_clusters = 1 + int(np.argmax(likelihoods - price * np.arange(most)))
     most = min(2 * n_clusters + 8, len(z))
-    fits = [fit_mixture(many, _merging_path(points, most, n_clusters, rng)[-1], 20) for points in few]
-    return fit_mixture(many, max(fits, key=lambda fit: fit.likelihood), 200).scores(z).argmax(axis=0)
+    fits = [fit_mixture(many, _merging_path(points, most, n_clusters, rng)[-1], 30) for points in few]
+    best = max(fits, key=lambda fit: fit.likelihood - _EVENNESS * fit.shares @ np.log(fit.shares))
+    return fit_mixture(many, best, 200).scores(z).argmax(axis=0)
 
 
 def graph_clusters(

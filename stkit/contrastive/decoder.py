@@ -6,8 +6,8 @@ import numpy as np
 from scipy import linalg, sparse
 
 from stkit.contrastive.graph import GRAPH_SPOTS, sample
-from stkit.contrastive.inputs import logged, principal_axes
-from stkit.transport.rows import row_sums, with_data
+from stkit.contrastive.inputs import principal_axes
+from stkit.transport.rows import log_normalize, row_sums, with_data
 from stkit.transport.threads import blocks
 
 _OWN_COMPONENTS = 20
@@ -40,7 +40,9 @@ def halves(
 ) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
     """Deal each count to one of two halves at random. A fraction goes to one half whole."""
     fraction, whole = np.modf(counts.data)
-    first = np.float32(rng.binomial(whole.astype(np.int64), 0.5) + fraction * (rng.random(counts.nnz) < 0.5))
+    first = rng.binomial(whole.astype(np.int64), 0.5).astype(np.float32)
+    if fraction.any():
+        first += fraction * (rng.random(counts.nnz) < 0.5)
     parts = with_data(counts, first).copy(), with_data(counts, counts.data - first).copy()
     for part in parts:
         part.eliminate_zeros()
@@ -52,10 +54,10 @@ def fit_decoder(
 ) -> tuple[Decoder, np.ndarray]:
     """A decoder for every gene, and each spot's code: its embedding, its depth and its own components."""
     code = np.c_[z, np.log1p(row_sums(counts))]
-    code = np.float32((code - code.mean(axis=0)) / np.maximum(code.std(axis=0), 1e-6))
-    rows, everyone = sample(len(z), GRAPH_SPOTS, rng), logged(counts)
+    code = ((code - code.mean(axis=0)) / np.maximum(code.std(axis=0), 1e-6)).astype(np.float32)
+    rows, everyone = sample(len(z), GRAPH_SPOTS, rng), log_normalize(counts)
     x = everyone[rows]
-    basis = np.float32(linalg.orth(np.c_[code[rows], np.ones(len(rows))], 1e-4))
+    basis = linalg.orth(np.c_[code[rows], np.ones(len(rows), np.float32)], 1e-4)
     # The hidden layer learns from a summary of expression, so its cost does not grow with the genes.
     summary = x @ np.linalg.svd(x.T @ basis, full_matrices=False)[0]
     hidden, slope = _train_hidden(code[rows], summary - summary.mean(axis=0), rng)
@@ -73,7 +75,7 @@ def fit_decoder(
 
     # What the embedding leaves out, such as a cell's type, is kept as far as two halves of the counts agree.
     basis = np.c_[basis, np.full(len(rows), len(rows) ** -0.5, np.float32)]
-    first, second = (logged(half) for half in halves(counts[rows], rng))
+    first, second = (log_normalize(half) for half in halves(counts[rows], rng))
     axes = principal_axes(first, basis, _OWN_COMPONENTS, rng)
     a, b = (scores - basis @ (basis.T @ scores) for scores in (first @ axes, second @ axes))
     agreement = np.clip((a * b).sum(axis=0) / ((a * a).sum(axis=0) + 1e-6), 0, 1)

@@ -16,13 +16,13 @@ from stkit.contrastive.graph import (
 )
 from stkit.contrastive.settings import Settings
 from stkit.contrastive.smoothing import best_size, smooth
-from stkit.transport.rows import row_sums, scale_rows
 from stkit.transport.points import averager
+from stkit.transport.rows import log_normalize, row_sums, scale_rows
 from stkit.transport.threads import blocks
 
 _NEIGHBOURS = 6
 _FEWEST_COMPONENTS = 16
-_POOLED = 0.5
+_POOLED = 0.5  # weight of a spot's aligned partners against its own
 _MATCHED = 1500  # spots of a slice that are matched with as many from the others
 _STIFFNESS = 0.3  # ridge on a slice's linear map, as a share of the mean variance
 
@@ -40,18 +40,10 @@ class Inputs:
     neighbours: list[int]  # averaged in each slice
 
 
-def logged(counts: sparse.csr_matrix, total: float = 1e4) -> sparse.csr_matrix:
-    """log1p of each spot's counts, scaled to `total`."""
-    values = scale_rows(counts, total / np.maximum(row_sums(counts), 1e-12))
-    np.log1p(values.data, out=values.data)
-    return values
-
-
 def slice_numbers(slices: list[np.ndarray]) -> np.ndarray:
     """The number of each spot's slice."""
-    return np.repeat(np.arange(len(slices)), [len(rows) for rows in slices])[
-        np.argsort(np.concatenate(slices))
-    ]
+    numbers = np.repeat(np.arange(len(slices)), [len(rows) for rows in slices])
+    return numbers[np.argsort(np.concatenate(slices))]
 
 
 def principal_axes(x: sparse.csr_matrix, basis: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -69,7 +61,7 @@ def slice_pca(x: sparse.csr_matrix, slices: list[np.ndarray], k: int, rng: np.ra
     number, rows = slice_numbers(slices), sample(x.shape[0], GRAPH_SPOTS, rng)
     member = np.float32(number[rows, None] == np.unique(number[rows]))
     scores = x @ principal_axes(x[rows], member / np.sqrt(member.sum(axis=0)), k, rng)
-    return scores - np.float32(averager(number) @ scores)[number]
+    return scores - (averager(number) @ scores).astype(np.float32)[number]
 
 
 def prepare(
@@ -87,20 +79,19 @@ def prepare(
             usable[rows] = detected[rows] >= min(100, np.median(detected[rows][detected[rows] > 0]) / 5)
     if settings.inputs == "genes":
         genes = variable_genes(counts, [rows[usable[rows]] for rows in slices], settings.n_genes)
-        features = logged(counts)[:, genes]
+        features = log_normalize(counts)[:, genes]
         guide = slice_pca(features, [np.arange(len(xy))], settings.n_components, rng)
         for rows in slices:
             drawn = guide[rows[sample(len(rows), GRAPH_SPOTS, rng)]]
-            guide[rows] = (
-                links(near := most_alike(drawn, 10, guide[rows])[1], 1 / near.shape[1], len(drawn)) @ drawn
-            )
+            near = most_alike(drawn, 10, guide[rows])[1]
+            guide[rows] = links(near, 1 / near.shape[1], len(drawn)) @ drawn
         return Inputs(features, guide, xy, slices, usable, genes, [1] * len(slices))
 
     totals = row_sums(counts)
     typical, neighbours = np.median(totals[totals > 0]), spatial_neighbours(xy, slices, _NEIGHBOURS)
-    genes, x, plain = spatial_components(
-        logged(counts, 3 * typical), neighbours, slice_numbers(slices), usable, settings, rng
-    )
+    # Scaling to 10,000 would turn shallow spots into all-or-nothing values.
+    logged = scale_rows(counts, 3 * typical / np.maximum(totals, 1e-12)).log1p()
+    genes, x, plain = spatial_components(logged, neighbours, slice_numbers(slices), usable, settings, rng)
     sizes = []
     for rows in slices:
         weights = np.minimum(totals[rows] / min(3 * typical, 150), 1) + 1e-3  # very shallow spots are noisy
@@ -108,9 +99,8 @@ def prepare(
         sizes.append(settings.neighbours or size)
         # Where place explains much of a cell, an unlike neighbour lies across a border. Elsewhere it is just
         # another cell type in the same region.
-        x[rows] = smooth(
-            xy[rows], x[rows], weights, sizes[-1], float(np.interp(explained, [0.25, 0.4], [0, 2]))
-        )
+        sharpness = float(np.interp(explained, [0.25, 0.4], [0, 2]))
+        x[rows] = smooth(xy[rows], x[rows], weights, sizes[-1], sharpness)
     match_slices(x, [rows[usable[rows]] for rows in slices], slices, rng)
     if couplings is not None:
         x = pool_couplings(x, couplings)
@@ -119,11 +109,11 @@ def prepare(
 
 
 def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes: int) -> np.ndarray:
-    """Genes with the best mean rank, over slices, of Seurat v3's clipped standardised variance."""
-    ranks = np.zeros(counts.shape[1])
+    """Genes with the highest mean, over slices, of Seurat v3's clipped standardised variance."""
+    score = np.zeros(counts.shape[1])
     for rows in slices:
         part, n = counts[rows], len(rows)
-        gene, score = part.indices, np.zeros(counts.shape[1])
+        gene = part.indices
         mean, square = (
             np.bincount(gene, part.data.astype(float) ** power, len(score)) / n for power in (1, 2)
         )
@@ -133,9 +123,8 @@ def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes:
             trend, spread = np.vander(np.log(mean[seen]), 4), np.ones(len(score))
             spread[seen] = np.exp(trend @ np.linalg.lstsq(trend, np.log((square - mean**2)[seen]))[0])
             clipped = np.minimum((part.data - mean[gene]) ** 2 / spread[gene], n)
-            score = seen * (np.bincount(gene, clipped, len(score)) + (n - found) * mean**2 / spread)
-        ranks += np.argsort(np.argsort(-score))
-    return np.sort(np.argsort(ranks)[:n_genes])
+            score += seen * (np.bincount(gene, clipped, len(score)) + (n - found) * mean**2 / spread) / n
+    return np.sort(np.argsort(-score, kind="stable")[:n_genes])
 
 
 def spatial_components(
@@ -160,7 +149,7 @@ def spatial_components(
             around = links(neighbours[rows], 1 / _NEIGHBOURS, len(number)) @ values
             yield values[rows].toarray() - mean, around.toarray() - mean
 
-    variance, shared = sum(np.stack([(a * a).sum(axis=0), (a * b).sum(axis=0)]) for a, b in centred(x, means))
+    variance, shared = np.sum([((a * a).sum(axis=0), (a * b).sum(axis=0)) for a, b in centred(x, means)], 0)
     variance = np.maximum(variance / len(drawn), 1e-6)
     moran = shared / len(drawn) / variance
     genes = np.sort(np.argsort(-moran, kind="stable")[: settings.n_genes])
@@ -194,13 +183,12 @@ def match_slices(
             middle -= middle.mean(axis=0)
             scatter = middle.T @ middle
             scatter += (_STIFFNESS * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
-            x[rows] += 0.7 * (x[rows] - own[a].mean(axis=0)) @ np.linalg.solve(
-                scatter, middle.T @ gap
-            ) + gap.mean(axis=0)
+            stretch = 0.7 * np.linalg.solve(scatter, middle.T @ gap)  # damped, as the others move too
+            x[rows] += (x[rows] - own[a].mean(axis=0)) @ stretch + gap.mean(axis=0)
 
 
 def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:
-    """Average each spot with those aligned to it, unless they differ far more than aligned spots usually do."""
+    """Average each spot with those aligned to it, unless they differ far more than such spots usually do."""
     mass = row_sums(couplings)
     partner = scale_rows(couplings, 1 / np.maximum(mass, 1e-30)) @ x
     unlike = ((x - partner) ** 2).sum(axis=1)

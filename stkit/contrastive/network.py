@@ -53,7 +53,7 @@ class Network(nn.Module):
 
     def __init__(self, n_features: int, settings: Settings) -> None:
         super().__init__()
-        width, self.edge_weight = settings.width or n_features, np.float32(settings.edge_weight)
+        width, self.edge_weight = settings.width or n_features, settings.edge_weight
         self.first = Linear(
             n_features, settings.hidden, weight_initializer="glorot", bias_initializer="zeros"
         )

@@ -1,12 +1,13 @@
 """Everything that shapes an embedding, and the two presets."""
 
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
 
 import numpy as np
 
 from stkit.errors import InputError
 
+_WHOLE = int | np.integer
+_REAL = float | np.floating
 _CHOICES = {"inputs": ("components", "genes"), "communities": ("spatial", "expression", "embedding", "none")}
 
 
@@ -50,18 +51,16 @@ class Settings:
             if name in _CHOICES:
                 valid, wanted = value in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}"
             elif name.endswith("rates"):
-                valid = np.shape(value) == (2,) and all(isinstance(v, Real) and 0 <= v < 1 for v in value)
+                valid = np.shape(value) == (2,) and all(
+                    isinstance(v, _WHOLE | _REAL) and 0 <= v < 1 for v in value
+                )
                 wanted = "two numbers from 0 to below 1"
             elif field.type is bool:
                 valid, wanted = isinstance(value, bool | np.bool_), "True or False"
             else:
                 whole, zero = field.type is not float, name.endswith(("weight", "steps"))
-                valid = (
-                    isinstance(value, Integral if whole else Real)
-                    and 0 <= value < np.inf
-                    and (zero or value > 0)
-                )
-                valid |= value is None and field.default is None
+                number = isinstance(value, _WHOLE if whole else _WHOLE | _REAL) and np.isfinite(value)
+                valid = bool(value >= 0 if zero else value > 0) if number else value is field.default
                 wanted = f"a {'whole ' * whole}number {'from' if zero else 'above'} 0"
             if not valid:
                 raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")

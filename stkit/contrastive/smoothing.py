@@ -34,7 +34,16 @@ def best_size(
         explained.append(
             (np.maximum((guess * x).sum(axis=0), 0) ** 2 / ((guess**2).sum(axis=0) + 1e-12)).sum()
         )
+        if len(explained) > np.argmax(explained) + 2:
+            break
     return _SIZES[np.argmax(explained)], float(max(explained) / ((x**2).sum() + 1e-12))
+
+
+def regional(xy: np.ndarray, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Smooth an embedding that follows space only loosely, as one of single cells does. Leave any other."""
+    weights = np.ones(len(z))
+    size, explained = best_size(xy, z, weights, rng)
+    return smooth(xy, z, weights, size) if 0.02 + 10 / len(z) < explained < 0.9 else z
 
 
 def smooth(xy: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, sharpness: float = 0) -> np.ndarray:

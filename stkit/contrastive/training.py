@@ -73,7 +73,8 @@ class _Trainer:
     ) -> None:
         self.inputs, self.views, self.settings, self.rng, self.device = inputs, views, settings, rng, device
         self.graph = views.keeping + sparse.identity(len(inputs.xy), np.float32, "csr")
-        self.spread = self.tensor(inputs.guide.std(axis=0) + 1e-3)
+        # Faint components are reconstructed as faithfully as strong ones.
+        self.spread = self.tensor(inputs.guide.std(axis=0) + 1e-3) if settings.inputs == "components" else 1
         self.pools = [rows[inputs.usable[rows]] for rows in inputs.slices]
         self.slice_of = slice_numbers(inputs.slices)
         with torch.random.fork_rng(devices=[]):
@@ -90,11 +91,12 @@ class _Trainer:
             if step % _REMATCH == 0:
                 triplets = self.triplets(best if step else None)
             if settings.anneal:
-                optimiser.param_groups[0]["lr"] = settings.learning_rate * min(
-                    1, 2 - 2 * step / settings.steps
-                )
+                remaining = 1 - step / settings.steps
+                optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 2 * remaining)
             optimiser.zero_grad()
-            loss = self.loss(step, triplets[:, sample(triplets.shape[1], settings.batch_size // 4, self.rng)])
+            loss = self.loss(
+                step, triplets[:, sample(triplets.shape[1], 1 + settings.batch_size // 4, self.rng)]
+            )
             loss.backward()
             optimiser.step()
             history.append(loss.item())
@@ -117,9 +119,8 @@ class _Trainer:
 
     @torch.no_grad()
     def encode(self, network: Network, spots: np.ndarray) -> np.ndarray:
-        return np.vstack(
-            [network(self.batch(spots[part])).cpu().numpy() for part in blocks(len(spots), 4096)]
-        )
+        parts = (self.batch(spots[part]) for part in blocks(len(spots), 4096))
+        return np.vstack([network(part).cpu().numpy() for part in parts])
 
     def triplets(self, network: Network | None) -> np.ndarray:
         """Anchors, their mutual neighbours in other slices and negatives from their own, as three rows."""
@@ -151,19 +152,17 @@ class _Trainer:
         clean, gamma = network(batch), np.clip((step - _RAMP_START) / _RAMP_STEPS, 0, 1)
         loss = self.tensor(np.zeros(()))
         for group, p, q, z in zip(groups, *projected, clean.split(sizes), strict=True):
-            loss = loss + losses.info_nce(
-                p, q, self.tensor(gamma * views.strength[group]), settings.temperature
-            )
+            bonus = self.tensor(gamma * views.strength[group])
+            loss = loss + losses.info_nce(p, q, bonus, settings.temperature)
             if settings.spatial_weight:
                 xy = self.tensor(self.inputs.xy[group] - self.inputs.xy[group[0]])
                 spatial = losses.spatial_constraint(z, xy if settings.spatial_distances else None)
                 loss = loss + settings.spatial_weight * spatial
         loss = loss / (1 if settings.sum_slices else len(groups))
         if triplets.size:
-            matched = network(self.batch(triplets.ravel())).chunk(3)
-            loss = loss + settings.triplet_weight * functional.triplet_margin_loss(
-                *matched, margin=settings.margin
-            )
+            anchor, positive, negative = network(self.batch(triplets.ravel())).chunk(3)
+            hinge = functional.triplet_margin_loss(anchor, positive, negative, settings.margin)
+            loss = loss + settings.triplet_weight * hinge
         if settings.reconstruction_weight:
             error = functional.mse_loss(network.read_out(clean), batch.x[batch.order] / self.spread)
             loss = loss + settings.reconstruction_weight * error

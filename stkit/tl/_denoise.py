@@ -95,7 +95,7 @@ def check_denoising(
 ) -> pd.DataFrame:
     """Split the counts into random halves, and see how well denoising one half predicts the other.
 
-    A default embedding and a decoder are fitted afresh on the first half, so nothing has seen the second.
+    A briefly trained embedding and a decoder are fitted afresh on the first half, so neither saw the second.
 
     Parameters
     ----------
@@ -124,7 +124,7 @@ def check_denoising(
         return pd.DataFrame({"method": np.array([], str), "error": [], "relative": []})
     half = AnnData(first, obsm={keys.SPATIAL: xy})
     half.obs[keys.SLICE] = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
-    embed(half, rng=random)
+    embed(half, steps=50, rng=random)
     fitted, code = decoder.fit_decoder(first, half.obsm[keys.EMBEDDING], random)
 
     x, truth, n = pp.log_normalize(first), pp.log_normalize(second), len(rows)

@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.contrastive.clustering import graph_clusters, mixture_clusters
+from stkit.contrastive.smoothing import regional
 from stkit.errors import InputError
 from stkit.tl._embed import categories, embedding
 
@@ -23,6 +24,7 @@ def domains(
     resolution: float | None = None,
     embedding_key: str = keys.EMBEDDING,
     slice_key: str = keys.SLICE,
+    spatial_key: str | None = keys.SPATIAL,
     key_added: str = keys.DOMAIN,
     rng: int | np.random.Generator = 0,
 ) -> None:
@@ -36,6 +38,9 @@ def domains(
         "mixture" (Gaussians with one shared covariance, mclust's EEE), "leiden" or "louvain".
     resolution
         Of the graph methods, when `n_domains` is not given; 0.3 by default.
+    spatial_key
+        Where the embedding still varies from cell to cell, it is first averaged over neighbours in these
+        positions, so that domains are regions. None clusters it as it is.
 
     Notes
     -----
@@ -51,6 +56,10 @@ def domains(
         raise InputError(
             "`resolution` is a positive number for 'leiden' or 'louvain' without `n_domains`. Drop one."
         )
+    if spatial_key and (spatial_key in adata.obsm or spatial_key != keys.SPATIAL):
+        xy, z = _access.positions(adata, spatial_key, slice_key), z.copy()
+        for rows in _access.slice_rows(adata, slice_key).values():
+            z[rows] = regional(xy[rows], z[rows], np.random.default_rng(0))
     if method == "mixture":
         labels = mixture_clusters(z, random, n_domains)
     else:

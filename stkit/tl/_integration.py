@@ -73,7 +73,7 @@ def benchmark(
     n_domains
         Of the mixture that clusters every embedding for ARI and NMI; by default, the number of labels.
     max_spots
-        The six integration scores use a sample of this size, and Harmony and the mixture one of 20,000 or more.
+        The six integration scores use a sample of this size. Harmony and the mixture use 20,000 spots.
 
     Returns
     -------
@@ -82,44 +82,37 @@ def benchmark(
     """
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
     rows = graph.sample(adata.n_obs, max(graph.GRAPH_SPOTS, max_spots), random)
-    named = {"stkit": keys.EMBEDDING} | {
-        key: key for key in ([embeddings] if isinstance(embeddings, str) else embeddings)
-    }
-    supplied = {name: [embedding(adata, key, slice_key)[rows]] for name, key in named.items()}
-    slices, xy = (
-        list(_access.slice_rows(adata, slice_key).values()),
-        _access.positions(adata, spatial_key, slice_key),
-    )
-    x, batch, labels = (
-        pp.log_normalize(pp.counts(adata, layer=layer, slice_key=slice_key)),
-        slice_numbers(slices)[rows],
-        labels[rows],
-    )
+    extra = [embeddings] if isinstance(embeddings, str) else embeddings
+    named = {"stkit": keys.EMBEDDING} | {key: key for key in extra}
+    supplied = {name: embedding(adata, key, slice_key)[rows] for name, key in named.items()}
+    slices = list(_access.slice_rows(adata, slice_key).values())
+    xy = _access.positions(adata, spatial_key, slice_key)
+    x = pp.log_normalize(pp.counts(adata, layer=layer, slice_key=slice_key))
+    batch, labels = slice_numbers(slices)[rows], labels[rows]
     n_labels = len(np.unique(labels[labels >= 0]))
 
-    plain, centred = (
-        slice_pca(x[rows], [np.arange(len(rows))], _COMPONENTS, random),
-        slice_pca(x, slices, _COMPONENTS, random),
-    )
-    near = np.c_[np.arange(len(xy)), graph.spatial_neighbours(xy, slices, 29)]
-    averages = (graph.links(near[:, :k], 1 / k, len(xy)) for k in ((7, 15, 30) if n_labels else (15,)))
-    methods = {
-        "PCA": [plain],
-        "Harmony": [_harmony(plain, batch, rng)],
-        "Neighbour-averaged PCA": [average[rows] @ (average @ centred) for average in averages],
-    }
-    table, few = [], graph.sample(len(rows), max_spots, random)
-    for name, options in (methods | supplied).items():
-        z, found = options[0], {}
-        if n_labels:
-            clusters = (
-                mixture_clusters(z, np.random.default_rng(rng), n_domains or n_labels) for z in options
-            )
-            scored = zip(options, (integration.agreement(labels, own) for own in clusters), strict=True)
-            z, found = max(scored, key=lambda pair: pair[1]["ARI"])
-        table.append(
-            {"method": name} | found | integration.integration_scores(z[few], batch[few], labels[few])
+    def agreement(z: np.ndarray, **options: int) -> dict[str, float]:
+        if not n_labels:
+            return {}
+        clusters = mixture_clusters(
+            z, np.random.default_rng(rng), min(n_domains or n_labels, len(z)), **options
         )
+        return integration.agreement(labels, clusters)
+
+    plain = slice_pca(x[rows], [np.arange(len(rows))], _COMPONENTS, random)
+    centred = slice_pca(x, slices, _COMPONENTS, random)
+    near = np.c_[np.arange(len(xy)), graph.spatial_neighbours(xy, slices, 29)]
+    steps = (graph.links(near[:, :k], 1 / k, len(xy)) for k in (15, 7, 30))
+    averaged = max(
+        (step[rows] @ (step @ centred) for step in steps),
+        key=lambda z: agreement(z, restarts=3).get("ARI", 0),
+    )
+    methods = {"PCA": plain, "Harmony": _harmony(plain, batch, rng), "Neighbour-averaged PCA": averaged}
+    few = graph.sample(len(rows), max_spots, random)
+    table = [
+        {"method": name} | agreement(z) | integration.integration_scores(z[few], batch[few], labels[few])
+        for name, z in (methods | supplied).items()
+    ]
     return pd.DataFrame(table).dropna(axis=1, how="all")
 
 

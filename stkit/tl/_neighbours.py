@@ -40,12 +40,12 @@ def paga(
     embedding_key: str = keys.EMBEDDING,
     rng: int | np.random.Generator = 0,
 ) -> pd.DataFrame:
-    """How strongly the groups in `obs[groups]` touch in the embedding's 15-neighbour graph (Wolf et al. 2019).
+    """How strongly the groups in `obs[groups]` touch in the 15-neighbour graph (Wolf et al. 2019).
 
     Returns
     -------
-    One row for each pair of groups: `source`, `target`, `connectivity` from 0 to 1, and `in_tree`, which marks
-    the strongest links that join all groups without a cycle.
+    One row for each pair of groups: `source`, `target`, `connectivity` from 0 to 1, and `in_tree`, which
+    marks the strongest links that join all groups without a cycle.
     """
     from scipy.sparse.csgraph import minimum_spanning_tree
 
