@@ -43,6 +43,11 @@ def spatial_coherence(xy: Any, labels: Any, *, n_permutations: int | None = None
     Unlabelled spots are left out. The score grows with the number of spots, and is NaN where shuffling
     changes nothing. By default there are 1,000 permutations, falling to 100 on large slices.
     """
+    return coherence_scores(xy, labels, n_permutations, rng)[0]
+
+
+def coherence_scores(xy: Any, labels: Any, n_permutations: int | None, rng: int) -> tuple[float, float]:
+    """`spatial_coherence`, and Cohen's kappa between adjacent spots: 0 by chance, 1 if all share a label."""
     codes, xy = pd.Categorical(labels).remove_unused_categories().codes, np.asarray(xy, dtype=float)
     if (
         xy.shape != (len(codes), 2)
@@ -54,12 +59,12 @@ def spatial_coherence(xy: Any, labels: Any, *, n_permutations: int | None = None
     if n_labels > 1000:
         raise InputError(f"There are {n_labels} different labels. Give clusters, not measurements or names.")
     if n_labels < 2:
-        return np.nan
+        return np.nan, np.nan
     order = points.spatial_order(xy)
     edges = order[adjacent_pairs(xy[order])]
     edges = edges[(codes[edges] >= 0).all(axis=1)]
     if not len(edges):
-        return np.nan
+        return np.nan, np.nan
     labelled = order[codes[order] >= 0]
     position = np.empty(len(codes), np.intp)
     position[labelled] = np.arange(len(labelled))
@@ -73,4 +78,6 @@ def spatial_coherence(xy: Any, labels: Any, *, n_permutations: int | None = None
     random = np.random.default_rng(rng)
     count = n_permutations or int(np.clip(3e6 / len(edges), 100, 1000))
     shuffled = np.array([entropy(random.permutation(own)) for _ in range(count)])
-    return float(abs(entropy(own) - shuffled.mean()) / shuffled.std()) if shuffled.std() > 1e-12 else np.nan
+    score = abs(entropy(own) - shuffled.mean()) / shuffled.std() if shuffled.std() > 1e-12 else np.nan
+    chance = ((np.bincount(own) / len(own)) ** 2).sum()
+    return float(score), float((np.mean(own[first] == own[second]) - chance) / (1 - chance))

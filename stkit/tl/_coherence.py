@@ -6,7 +6,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.metrics.coherence import spatial_coherence
+from stkit.metrics.coherence import coherence_scores
 from stkit.pp import counts
 from stkit.transport.rows import row_sums
 
@@ -25,8 +25,9 @@ def coherence(
 
     Returns
     -------
-    One row a `slice`: `labels` (the column's name), `spots`, `median_counts` (NaN without counts) and
-    `coherence`. Few counts or few spots alone lower the score, which is why they stand beside it.
+    One row a `slice`: `labels` (the column's name), `spots`, `median_counts` (NaN without counts),
+    `coherence`, and `kappa`, the agreement of adjacent spots from 0 (chance) to 1. Few counts or few spots
+    alone lower the coherence, which is why they stand beside it.
     """
     labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs"))
     xy = _access.positions(adata, spatial_key, slice_key)
@@ -36,13 +37,8 @@ def coherence(
         if layer is not None:
             raise
         totals = np.full(adata.n_obs, np.nan)
-    return pd.DataFrame(
-        {
-            "slice": name,
-            "labels": groupby,
-            "spots": len(rows),
-            "median_counts": np.median(totals[rows]),
-            "coherence": spatial_coherence(xy[rows], labels[rows], n_permutations=n_permutations, rng=rng),
-        }
-        for name, rows in _access.slice_rows(adata, slice_key).items()
-    )
+    table = []
+    for name, rows in _access.slice_rows(adata, slice_key).items():
+        scores = coherence_scores(xy[rows], labels[rows], n_permutations, rng)
+        table.append((name, groupby, len(rows), np.median(totals[rows]), *scores))
+    return pd.DataFrame(table, columns=["slice", "labels", "spots", "median_counts", "coherence", "kappa"])

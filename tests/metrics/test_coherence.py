@@ -7,7 +7,7 @@ from scipy.spatial import Delaunay
 from scipy.spatial.distance import cdist
 
 from stkit import InputError
-from stkit.metrics.coherence import adjacent_pairs, spatial_coherence
+from stkit.metrics.coherence import adjacent_pairs, coherence_scores, spatial_coherence
 from stkit.transport.transform import rotation
 
 
@@ -56,6 +56,12 @@ def test_cells_score_high_in_bands_and_low_when_shuffled():
     bands = np.digitize(xy[:, 0], [0.3, 0.6])
     assert spatial_coherence(xy, bands) > 30
     assert spatial_coherence(xy, rng.permutation(bands)) < 4
+
+
+def test_kappa_of_two_halves_and_of_a_chessboard():
+    xy = grid(False)  # 16 of its 480 edges cross the middle
+    assert coherence_scores(xy, xy[:, 0] < 8, 2, 0)[1] == pytest.approx(1 - 2 * 16 / 480)
+    assert coherence_scores(xy, xy.sum(axis=1) % 2, 2, 0)[1] == pytest.approx(-1)
 
 
 def test_unlabelled_spots_are_no_label_of_their_own():
