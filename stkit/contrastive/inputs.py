@@ -22,7 +22,7 @@ from stkit.transport.threads import blocks
 
 _NEIGHBOURS = 6
 _FEWEST_COMPONENTS = 16
-_POOLED = 0.5  # weight of a spot's aligned partners against its own
+_POOLED = 0.3  # weight of a spot's aligned partners against its own
 _MATCHED = 1500  # spots of a slice that are matched with as many from the others
 _STIFFNESS = 0.3  # ridge on a slice's linear map, as a share of the mean variance
 

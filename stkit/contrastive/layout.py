@@ -5,16 +5,21 @@ import numpy as np
 from stkit.contrastive.graph import fuzzy_graph, place, sample
 
 _LAID_OUT = 5000
+_DIFFUSION = 300
 _EPOCHS = 200
 _NEGATIVES = 5
 _A, _B = 0.583, 1.334  # UMAP's curve 1 / (1 + a d^2b) for min_dist 0.5 and spread 1
 
 
 def umap(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Lay out a sample from its principal components, and put the others among their sampled neighbours."""
+    """Lay out a sample, and put the others among their sampled neighbours."""
     rows = sample(len(z), _LAID_OUT, rng)
-    edges, centred = fuzzy_graph(z[rows]).tocoo(), z[rows] - z[rows].mean(axis=0)
-    start = centred @ np.linalg.svd(centred, full_matrices=False)[2][:2].T
+    graph, start = fuzzy_graph(z[rows]), z[rows] - z[rows].mean(axis=0)
+    edges, degree = graph.tocoo(), 1 + np.asarray(graph.sum(axis=1))
+    for _ in range(_DIFFUSION):  # like UMAP's spectral start, but separate islands keep their places
+        start = (start + graph @ start) / degree
+    start -= start.mean(axis=0)
+    start = start @ np.linalg.svd(start, full_matrices=False)[2][:2].T
     start = np.pad(start, ((0, 0), (0, 2 - start.shape[1]))) * 10 / max(np.abs(start).max(), 1e-12)
     points = (start + rng.normal(0, 1e-3, start.shape)).astype(np.float32).T
     for epoch in range(_EPOCHS):
@@ -26,7 +31,7 @@ def umap(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         curve = _A * square**_B
         force = 2 * _B / (square * (1 + curve))
         force[0] *= -2 * curve[0]  # an edge pulls on both its ends; random others push
-        moves = np.clip(force * gap, -4, 4).sum(axis=1) * (0.25 * (1 - epoch / _EPOCHS))
+        moves = np.clip(force * gap, -4, 4).sum(axis=1) * (0.5 * (1 - epoch / _EPOCHS))
         points += np.stack([np.bincount(head, move, len(rows)) for move in moves])
     if len(rows) == len(z):
         return points.T.copy()

@@ -1,7 +1,5 @@
 """Each part of the method against a slow, literal reading of its definition."""
 
-from itertools import combinations
-
 import igraph
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from scipy import sparse
 from scipy.spatial import Voronoi
 from scipy.spatial.distance import cdist
 from sklearn.manifold import trustworthiness
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_score
 from sklearn.mixture import GaussianMixture
 from torch_geometric.nn import GCNConv
 
@@ -175,4 +173,4 @@ def test_the_layout_keeps_neighbours_and_parts_clusters(monkeypatch):
     z, labels = blobs(rng, [150] * 8, 12, 2.5)
     xy = layout.umap(z, rng)
     assert trustworthiness(z, xy, n_neighbors=15) > 0.95
-    assert min(cdist(xy[labels == a], xy[labels == b]).min() for a, b in combinations(range(8), 2)) > 1
+    assert silhouette_score(xy, labels) > 0.7

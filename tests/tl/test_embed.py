@@ -173,7 +173,18 @@ def awkward(case):
 
 @pytest.mark.parametrize(
     "case",
-    ["20 spots", "1 spot", "3 in all", "10 genes", "1 gene", "identical rows", "empty spots", "an empty slice", "one position", "collinear"],
+    [
+        "20 spots",
+        "1 spot",
+        "3 in all",
+        "10 genes",
+        "1 gene",
+        "identical rows",
+        "empty spots",
+        "an empty slice",
+        "one position",
+        "collinear",
+    ],
 )
 def test_awkward_slices_give_every_spot_a_finite_result(case):
     adata = awkward(case)
