@@ -50,7 +50,7 @@ def _add_ranks(entries: np.ndarray, sizes: np.ndarray, sums: np.ndarray) -> floa
 def moderated_t(effects: np.ndarray, variances: np.ndarray, df: int, levels: np.ndarray) -> np.ndarray:
     """Two-sided p-values, with each effect's variance shrunk towards that of genes of similar level.
 
-    The empirical Bayes estimate of Smyth (2004), with a trend. `variances` have `df` degrees of freedom.
+    An empirical Bayes estimate, as in limma with a trend. `variances` have `df` degrees of freedom.
     """
     variances, prior_df = np.maximum(variances, 1e-4 * np.median(variances) + 1e-12), 0.0
     if len(effects) >= 20:

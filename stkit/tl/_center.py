@@ -40,6 +40,7 @@ def center(
     slice_weights: Mapping[str, float] | Sequence[float] | None = None,
     weights: str | None = None,
     smoothing: float = 0.1,
+    keep_unmatched: bool = False,
     max_rounds: int = 10,
     layer: str | None = None,
     slice_key: str = keys.SLICE,
@@ -71,6 +72,8 @@ def center(
     smoothing
         How far each sweep of the factorisation draws a spot's factors to its neighbours', from 0 (as in the
         paper) to 1. `X` is never smoothed.
+    keep_unmatched
+        Merge slices that seem no match too, at their best rigid fit with full overlap, as the paper does.
 
     Returns
     -------
@@ -93,7 +96,7 @@ def center(
     slices, xy = read_slices(adata, names, inputs), _access.positions(adata, spatial_key, slice_key)
     if not _is_aligned(adata, rows, xy):
         align(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
-    moves = _moves(stored(adata), transforms(adata), slices, template, checked)
+    moves = _moves(stored(adata), transforms(adata), slices, template, checked, keep_unmatched)
     merged = list(moves)
     if given is not None and not given[merged].any():
         raise InputError(f"The slices that match, {merged}, all have weight 0. Give one of them a weight.")
@@ -212,6 +215,7 @@ def _moves(
     slices: dict[str, Slice],
     template: str | None,
     settings: pair.Settings,
+    keep_unmatched: bool,
 ) -> dict[str, Transform]:
     """Transforms into the template's frame: first its own, then those of the slices that match it."""
     stack = record["slices"].set_index("slice")["stack"].astype(str)[list(slices)]
@@ -239,6 +243,10 @@ def _moves(
             continue
         moves[name] = found.transform
 
+    for name in [name for name in others if keep_unmatched and name not in moves]:
+        logger.warning("Slice %r is merged as asked, though it is no match for %r.", name, template)
+        whole = replace(settings, overlap=1.0, warp=False)
+        moves[name] = pair.align(slices[template], slices[name], whole).transform
     if others and not moves:
         raise InputError(
             f"No other slice matches {template!r}, so there is nothing to merge. Choose another template, "

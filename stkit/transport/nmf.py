@@ -1,4 +1,4 @@
-"""Non-negative factorisation of sparse values, X ≈ WH, by multiplicative updates (Lee and Seung 2001).
+"""Non-negative factorisation of sparse values, X ≈ WH, by multiplicative updates.
 
 Only stored entries are visited, so WH never exists whole.
 """

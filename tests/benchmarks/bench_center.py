@@ -97,17 +97,14 @@ def divergence(source, guess):
     return special.rel_entr(u, v).sum(axis=1).mean()
 
 
-def simulate(source, pseudocount, seed):
+def simulate(source, pseudocount, seed, **options):
     """Mean accuracy, where a copy left out scores 0, and KL from the source to WH and to the inputs."""
     copies = {
         f"{angle}°": datasets.replicate(source, angle=angle, pseudocount=pseudocount, rng=seed + angle)
         for angle in (30, 60, 120)
     }
     adata = io.combine({"source": source} | copies)
-    try:
-        centre = tl.center(adata, template="source", slice_weights=[0, 1, 1, 1])
-    except ValueError:  # no copy matched
-        return {"accuracy": 0.0, "merged": 0}
+    centre = tl.center(adata, template="source", slice_weights=[0, 1, 1, 1], **options)
     plans, truth = adata.obsp["center"][: source.n_obs], source.X.toarray()
     fitted, accuracy, gains = centre.obsm["X_nmf"] @ centre.varm["nmf"].T, [], []
     for name, copy in copies.items():
@@ -118,12 +115,15 @@ def simulate(source, pseudocount, seed):
     return {
         "accuracy": np.mean(accuracy),
         "merged": merged,
+        "forced": np.mean(accuracy)
+        if merged == 3
+        else simulate(source, pseudocount, seed, keep_unmatched=True)["accuracy"],
         "WH": np.max(gains, axis=0)[0],
         "input": np.min(gains, axis=0)[1],
     }
 
 
-def simulation(repeats=3):
+def simulation(repeats=2):
     published = pd.read_csv(DATA / "stahl_breast/published_simulation_accuracy.csv").query("mode == 'centre'")
     sources = {f"slice{number}": stahl(number) for number in range(1, 5)}
     runs = pd.DataFrame(
@@ -139,6 +139,7 @@ def simulation(repeats=3):
         {"Pseudocount": pseudocount}
         | {name: f"{row.accuracy:.3f} ({row.published:.3f})" for (_, name), row in own.iterrows()}
         | {"Mean": own["accuracy"].mean(), "Copies merged, of 3": own["merged"].mean()}
+        | {"Mean with keep_unmatched": own["forced"].mean()}
         | {"KL to WH": own["WH"].mean(), "KL to best input": own["input"].mean()}
         for pseudocount, own in means.groupby("pseudocount")
     ]

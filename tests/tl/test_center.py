@@ -182,6 +182,7 @@ def test_a_slice_that_does_not_match_is_left_out(caplog):
     assert (adata.obs["center_cluster"].isna() == (adata.obs["slice"] == "s2")).all()
     with pytest.raises(InputError, match="No other slice matches 's2'"):
         tl.center(adata, template="s2")
+    assert record(tl.center(adata, keep_unmatched=True))["slices"]["merged"].all()
 
 
 def test_a_slice_cut_off_by_bad_neighbours_still_joins_the_template():
