@@ -134,7 +134,9 @@ def serve(
         else address
     )
     print(f"Serving at http://{host}:{port}/ until you press Ctrl+C", flush=True)
-    server.run_until_shutdown()
+    server.start()
+    server.io_loop.start()  # until Ctrl+C, which Panel handles
+    server.stop()
 
 
 def _datasets(folders: Folders) -> dict[str, Path]:

@@ -41,7 +41,7 @@ def results_file(folder: Any) -> Path:
 
 
 def read_scores(folders: Mapping[str, Path]) -> pd.DataFrame:
-    """The `metrics.csv` of several runs as one table: `dataset`, `step`, `subject`, `method`, `metric`, `value`."""
+    """The `metrics.csv` of several runs as one table, with each one's name in `dataset`."""
     files = {name: path for name, folder in folders.items() if (path := folder / "metrics.csv").is_file()}
     parts = [
         pd.read_csv(path, dtype=str, keep_default_na=False).assign(dataset=name)

@@ -32,8 +32,8 @@ def names():
 def runs(tmp_path_factory, names):
     """Folders by name.
 
-    "full" has every step, two conditions, a tissue image and a slice that matches nothing. "lone" is one slice
-    without labels. "aligned" is two slices without labels, with no other step.
+    "full" has every step, two conditions, a tissue image and a slice that matches nothing. "lone" is one
+    slice without labels. "aligned" is two slices without labels, with no other step.
     """
     root = tmp_path_factory.mktemp("runs {braces}")
     tissue = stkit.datasets.layered_tissue(n_spots=300, n_genes=40, crop=0.1, bend=0.03)

@@ -26,7 +26,7 @@ def points(figure):
 
 
 def legend(figure):
-    (box,) = hv.render(figure, backend="bokeh").select(Legend)
+    (box,) = hv.render(figure, backend="bokeh").select({"type": Legend})
     shades = box.items[0].renderers[0].data_source.data["fill_color"]
     return {item.label.value: shades[item.index] for item in box.items}
 
@@ -38,11 +38,13 @@ def test_tissue_keeps_its_shape_and_image_orientation_in_micrometres():
     plot = hv.render(figure, backend="bokeh").children[0][0]
     assert plot.frame_width == plot.frame_height
     assert plot.x_range.end - plot.x_range.start == plot.y_range.end - plot.y_range.start > 200
-    assert plot.select_one(ScaleBar).unit == "µm"
+    assert plot.select_one({"type": ScaleBar}).unit == "µm"
 
 
 def test_no_scale_bar_without_units():
-    assert not list(hv.render(pl.spatial(tiny([[0, 0], [9, 0], [0, 2]])), backend="bokeh").select(ScaleBar))
+    assert not list(
+        hv.render(pl.spatial(tiny([[0, 0], [9, 0], [0, 2]])), backend="bokeh").select({"type": ScaleBar})
+    )
 
 
 def test_slices_of_like_size_zoom_together_and_a_small_one_fills_its_own_panel():

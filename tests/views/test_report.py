@@ -41,7 +41,7 @@ def notes(results):
 
 
 @pytest.mark.parametrize("name", ["dataset", "alignment", "integration", "benchmarks"])
-def test_every_report_draws_offline(name, runs, names, tab):
+def test_every_report_draws_offline(name, runs, results, names, tab):
     path = report.build(runs["full"], template=name)
     source = path.read_text(encoding="utf-8") + path.with_suffix(".ipynb").read_text(encoding="utf-8")
     assert not any(
@@ -57,7 +57,7 @@ def test_every_report_draws_offline(name, runs, names, tab):
         for part in [
             *names.slices,
             "doi:",
-            stkit.io.load(runs["full"] / "results.h5ad").uns["stkit"]["inputs"]["sha256"][0],
+            results["full"].record["inputs"]["sha256"][0],
         ]
     )
     if name == "dataset":

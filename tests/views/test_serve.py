@@ -44,13 +44,13 @@ def test_without_a_login_nothing_is_served(protected):
             assert refusal.code in (401, 403)
     with pytest.raises(HTTPError, match="404"):
         fetch(protected.url + "results.h5ad")
-    with pytest.raises(OSError, match="Cannot pull session"):
+    with pytest.raises(OSError, match="403"):
         pull_session(url=protected.url)
 
 
 def test_only_the_right_name_and_password_let_one_in(protected, tab):
     page = tab.page
-    page.goto(protected.url + "?view=alignment")
+    page.goto(protected.url)
     for name, password in [("ada", "wrong"), ("bob", "correct horse"), ("ada", "correct horse")]:
         assert "/login" in page.url
         page.get_by_label("Name").fill(name)
@@ -58,7 +58,7 @@ def test_only_the_right_name_and_password_let_one_in(protected, tab):
         with page.expect_navigation():
             page.get_by_role("button").click()
     page.wait_for_function(tab.IDLE)
-    assert "Unmatched spots" in dict(tab.plots())
+    assert "007" in dict(tab.plots())
 
 
 @pytest.mark.parametrize(
