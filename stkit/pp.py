@@ -267,7 +267,8 @@ def match_genes(tables: Sequence[pd.DataFrame], *, names: Sequence[str]) -> list
     for number, theirs in enumerate(spellings):
         match = found[number]
         for ours, spelling in zip(spellings[hub], theirs, strict=True):
-            if left := _unambiguous(ours, np.flatnonzero(match < 0)):
+            if (match < 0).any() and any(ours) and any(spelling):
+                left = _unambiguous(ours, np.flatnonzero(match < 0))
                 right = _unambiguous(spelling, np.flatnonzero(~np.isin(np.arange(len(spelling)), match)))
                 match[list(left.values())] = [right.get(text, -1) for text in left]
         if not (found[: number + 1] >= 0).all(axis=0).any():
@@ -287,10 +288,12 @@ def _spellings(var: pd.DataFrame) -> list[list[str]]:
 
     def column(options: tuple[str, ...], defaults: list[str]) -> list[str]:
         given = next((columns[name] for name in options if name in columns), None)
-        texts = defaults if given is None else given.astype("string").fillna("").tolist()
+        if given is None:
+            return defaults
+        texts = given.astype("string").fillna("").tolist()
         return [text or default for text, default in zip(texts, defaults, strict=True)]
 
-    ensembl = [name if _ENSEMBL.match(name) else "" for name in own]
+    ensembl = [name if name[:3] == "ENS" and _ENSEMBL.match(name) else "" for name in own]
     ids = [text and _ENSEMBL.sub(r"\1", text) for text in column(_ID_COLUMNS, ensembl)]
     symbols = column(
         _SYMBOL_COLUMNS, ["" if is_id else name for name, is_id in zip(own, ensembl, strict=True)]

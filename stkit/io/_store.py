@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -42,27 +43,46 @@ def atomic(path: PathLike) -> Iterator[Path]:
                 with temporary.open("rb+") as written:
                     os.fsync(written.fileno())  # a full disk may only show now
             temporary.replace(path)
-    except (OSError, RuntimeError) as error:
-        # HDF5 reports a failed flush as a RuntimeError that quotes the errno.
-        quoted = re.search(r"errno = (\d+)", str(error))
-        code = int(quoted[1]) if quoted else getattr(error, "errno", None)
-        if not code:
+    except OSError as error:
+        if not error.errno:
             raise
         raise InputError(
-            f"Cannot write {path}: {os.strerror(code)}. Free some space or choose another place."
+            f"Cannot write {path}: {os.strerror(error.errno)}. Free some space or choose another place."
         ) from error
+
+
+class _DeferredErrors(FileIO):
+    """Keeps a failed write from HDF5, which can crash the process later if it sees one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while len(rest) and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+            return 0
 
 
 @contextmanager
 def atomic_h5(path: PathLike) -> Iterator[h5py.File]:
     """`atomic` for a new HDF5 file."""
-    with (
-        atomic(path) as temporary,
-        anndata.settings.override(allow_write_nullable_strings=True),
-        temporary.open("wb+") as stream,  # so that a full disk is Python's error, which HDF5 survives
-        h5py.File(stream, "w") as file,
-    ):
-        yield file
+    with atomic(path) as temporary, _DeferredErrors(temporary, "w+") as stream:
+        try:
+            with anndata.settings.override(allow_write_nullable_strings=True), h5py.File(stream, "w") as file:
+                yield file
+        finally:
+            if stream.error:
+                raise stream.error
 
 
 def save(adata: AnnData, path: PathLike, *, counts: Any = None) -> None:

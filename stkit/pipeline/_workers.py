@@ -35,7 +35,7 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Pool]:
 
     def on_cluster(tasks: Sequence[partial]) -> Iterator[tuple[int, Any]]:
         futures = {client.submit(task, pure=False): number for number, task in enumerate(tasks)}
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=client.loop):
             try:
                 yield futures.pop(future), future.result()
             except KilledWorker:
@@ -49,7 +49,8 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Pool]:
                 n_workers=workers,
                 threads_per_worker=1,
                 host="127.0.0.1",
-                dashboard_address=None,
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
                 memory_limit=0,
             )
             scheduler = stack.enter_context(local).scheduler_address

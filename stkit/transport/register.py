@@ -85,8 +85,9 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
     scale = (guides or starts)[0].scale
     coarse = _target(a, b, scale, 600, prior.landmarks, prior.on_grids)
     fitted = sorted(
-        (fit_pose(coarse, start) for start in guides or starts), key=coarse.information, reverse=True
+        (fit_pose(coarse, start, steps=7) for start in guides or starts), key=coarse.information, reverse=True
     )
+    fitted = [fit for fit in fitted if coarse.information(fit) >= 0.6 * coarse.information(fitted[0])]
     best, rivals, ambiguous = fitted[0], fitted[1:], False
     fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
 
@@ -246,7 +247,7 @@ def _break_ties(
         close = _apart(target, best, rival) and target.information(rival) > _TIE * target.information(best)
         return close and target.improvement(rival.apply(target.xy), best.apply(target.xy)) < proof
 
-    kept = fit_pose(target, upright)
+    kept = fit_pose(target, upright, steps=7)
     if ties(kept, 3.0) and abs((kept @ upright.inverse()).angle) < 20:
         return kept, True
     tied = [best, *(rival for rival in rivals if ties(rival, 2.0))]

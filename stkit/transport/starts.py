@@ -11,7 +11,7 @@ from stkit.transport.threads import spread
 from stkit.transport.transform import Transform, procrustes, rotation
 
 _ANGLES = 24
-_SKETCH = 48  # groups on which every turn is tried
+_SKETCH = 36  # groups on which every turn is tried
 _DRAFT = 300  # groups on which a large problem's starts compete
 
 
@@ -38,7 +38,7 @@ def solve_from_best(
         starts.append((poses[0], geometry.by_eccentricity))
 
     def attempt(start: tuple[Transform, geometry.Profiles]) -> tuple[fgw.Solution, float]:
-        solution = fgw.solve(replace(draft, b=start[0].apply(draft.b)), start[1], max_rounds=2)
+        solution = fgw.solve(replace(draft, b=start[0].apply(draft.b)), start[1], max_rounds=1)
         return solution, score(solution)
 
     def score(solution: fgw.Solution) -> float:
@@ -58,8 +58,8 @@ def solve_from_best(
     marks = values * handicaps
     leaders = [
         index
-        for index in np.argsort(marks, kind="stable")[:3].tolist()
-        if marks[index] <= 1.1 * abs(marks.min())
+        for index in np.argsort(marks, kind="stable")[:2].tolist()
+        if marks[index] <= 1.04 * abs(marks.min())
     ]
     finished = spread(lambda index: fgw.solve(draft, None, solutions[index].plan), leaders)
     return finished[np.argmin([score(solution) for solution in finished] * handicaps[leaders])]

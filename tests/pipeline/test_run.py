@@ -1,0 +1,215 @@
+"""Runs: what they write, what they reuse, and what survives a fault."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+from stkit import InputError, io, tl
+from stkit.pipeline import Options, _run, _workers, run
+from stkit.pipeline._workspace import Workspace
+from tests.results import assert_same_run
+
+EVERYTHING = Options(template=None, n_domains=6)
+QUICK = Options(template=None, steps=["center"], n_domains=6)
+
+
+@pytest.fixture(scope="module")
+def finished(slice_files, tmp_path_factory):
+    return run(io.sources(slice_files), tmp_path_factory.mktemp("run") / "out", EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def quick(slice_files, tmp_path_factory):
+    return run(io.sources(slice_files), tmp_path_factory.mktemp("quick") / "out", QUICK)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The kinds of result that get computed rather than reused."""
+    kinds = []
+    for module in (_run, _workers):
+        monkeypatch.setattr(
+            module,
+            "keep",
+            lambda path, result, keep=module.keep: (
+                kinds.append(path.name.split(".")[0]) or keep(path, result)
+            ),
+        )
+    return kinds
+
+
+def test_a_run_equals_the_verbs_and_opens_in_plain_anndata(finished, slice_files):
+    results, centre = (anndata.read_h5ad(finished / name) for name in ("results.h5ad", "center.h5ad"))
+    direct = io.read_slices(slice_files)
+    tl.stack(direct)
+    assert (results.X != direct.X).nnz == 0
+    np.testing.assert_allclose(results.obsm["spatial_3d"], direct.obsm["spatial_3d"])
+    assert results.obs["domain"].nunique() == 6
+    assert list(centre.obs["label"]) == list(results.obs["label"][centre.obs_names])
+    assert list(results.uns["stkit"]["inputs"]["sha256"]) == [
+        source.digest() for source in io.sources(slice_files)
+    ]
+    scores = (
+        pd.read_csv(finished / "metrics.csv").query("method == 'stkit'").groupby("metric")["value"].mean()
+    )
+    assert scores["plan_accuracy"] == pytest.approx(tl.alignment_scores(direct)["plan_accuracy"].mean())
+    assert set(pd.read_csv(finished / "markers.csv")["grouping"]) == {"domain", "center_cluster"}
+
+
+def test_an_alignment_run_never_joins_the_counts_in_memory(slice_files, tmp_path, monkeypatch):
+    monkeypatch.delattr("stkit.pipeline._slices.Slices.load_counts")
+    run(io.sources(slice_files), tmp_path, replace(QUICK, steps=["align"]))
+    assert (anndata.read_h5ad(tmp_path / "results.h5ad").X != io.read_slices(slice_files).X).nnz == 0
+    assert not (tmp_path / "center.h5ad").exists()
+
+
+def test_a_rerun_recomputes_exactly_what_changed(finished, slice_files, tmp_path, computed):
+    out, files = (
+        shutil.copytree(finished, tmp_path / "out"),
+        [shutil.copy(path, tmp_path) for path in slice_files],
+    )
+
+    def rerun(options=EVERYTHING, **reading):
+        computed.clear()
+        run(io.sources(files, **reading), out, options)
+        return sorted(computed)
+
+    assert rerun() == []
+    assert rerun(z=[0, 7, 8, 9]) == []
+    assert io.load(out / "results.h5ad").obsm["spatial_3d"][:, 2].max() == 9
+
+    last = io.load(files[-1])
+    last.obs["label"] = last.obs["label"].to_numpy()[::-1]
+    io.save(last, files[-1])
+    assert rerun() == [
+        "alignment_benchmark",
+        "alignment_scores",
+        "domain_scores",
+        "flows",
+        "integration_benchmark",
+    ]
+    assert rerun(replace(EVERYTHING, n_domains=4)) == [
+        *("center", "conditions", "domain_scores", "domains", "integration_benchmark", "markers", "sharing")
+    ]
+    last.X.data[0] += 1
+    io.save(last, files[-1])
+    assert rerun(QUICK) == [
+        "alignment_scores",
+        "center",
+        "pair",
+        "pair",
+    ]  # its own pair, and the one across s3
+
+
+def test_new_code_reuses_nothing(quick, slice_files, tmp_path, computed, monkeypatch):
+    monkeypatch.setattr("stkit.pipeline._workspace._code", lambda: ["another version"])
+    run(io.sources(slice_files), shutil.copytree(quick, tmp_path / "out"), QUICK)
+    assert sorted(computed) == ["alignment_scores", "center", *["pair"] * 5]
+
+
+KILLED_RUN = """
+import os, pathlib, signal, sys
+from stkit import io, pipeline
+
+out, *files = sys.argv[1:]
+rename, seen = pathlib.Path.replace, pathlib.Path(out).with_name("seen")
+
+def die_before_each_new_kind_of_file(self, target):
+    kind = target.name.split(".")[0] + "\\n"
+    if kind not in seen.read_text():
+        seen.write_text(seen.read_text() + kind)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rename(self, target)
+
+pathlib.Path.replace = die_before_each_new_kind_of_file
+pipeline.run(io.sources(files), out, pipeline.Options(template=None, steps=["center"], n_domains=6))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_killed_at_every_step_a_run_resumes_to_the_same_result(quick, slice_files, tmp_path):
+    out, kills = tmp_path / "out", 0
+    (tmp_path / "seen").touch()
+    while status := subprocess.run([sys.executable, "-c", KILLED_RUN, out, *slice_files]).returncode:
+        assert status == -signal.SIGKILL
+        kills += 1
+        for path in out.glob("*.h5ad"):
+            io.load(path)
+    assert kills >= 8
+    assert_same_run(out, quick)
+    assert not list(out.rglob(".stkit-*"))
+
+
+@pytest.mark.parametrize("limit", [20_000, 150_000])
+def test_a_full_disk_leaves_no_half_written_file(quick, slice_files, tmp_path, limit):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    run(io.sources(slice_files[:2]), tmp_path / "warm", QUICK)  # compiled code is cached on disk too
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(InputError, match="Cannot write"):
+            run(io.sources(slice_files), tmp_path / "out", QUICK)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".stkit"]
+    assert_same_run(run(io.sources(slice_files), tmp_path / "out", QUICK), quick)
+
+
+def test_files_that_a_run_did_not_write_are_safe(quick, slice_files, tmp_path):
+    (tmp_path / "markers.csv").write_text("mine")
+    edited = shutil.copytree(quick, tmp_path / "edited")
+    (edited / "markers.csv").write_text("mine")
+    for out, cause in ((tmp_path, "not written by"), (edited, "has changed")):
+        with pytest.raises(InputError, match=cause):
+            run(io.sources(slice_files), out, QUICK)
+        assert (out / "markers.csv").read_text() == "mine"
+
+
+def test_two_runs_cannot_share_a_folder(slice_files, tmp_path):
+    with Workspace.open(tmp_path), pytest.raises(InputError, match="Another run"):
+        run(io.sources(slice_files), tmp_path, QUICK)
+
+
+def test_outputs_of_a_dropped_step_do_not_linger(quick, slice_files, tmp_path):
+    out = run(
+        io.sources(slice_files), shutil.copytree(quick, tmp_path / "out"), replace(QUICK, steps=["align"])
+    )
+    assert not (out / "center.h5ad").exists()
+
+
+def test_an_input_column_named_like_a_result_is_kept_and_scored_against(slice_files, tmp_path):
+    adata = io.read_slices(slice_files[:1])
+    adata.obs = adata.obs.rename(columns={"label": "domain"})
+    io.save(adata, tmp_path / "one.h5ad")
+    out = run(io.sources([tmp_path / "one.h5ad"]), tmp_path / "out", replace(EVERYTHING, label_key="domain"))
+    results = io.load(out / "results.h5ad")
+    assert list(results.obs["domain_input"]) == list(adata.obs["domain"])
+    assert 0.3 < results.uns["stkit"]["tables"]["domain_scores"]["ARI"][0] < 1
+    assert "only one slice" in results.uns["stkit"]["run"]["skipped"]["reason"][0]
+
+
+def test_a_failing_template_keeps_the_results(quick, slice_files, tmp_path):
+    cells = [
+        {
+            "cell_type": "code",
+            "id": "a",
+            "source": "1 / 0",
+            "metadata": {},
+            "outputs": [],
+            "execution_count": None,
+        }
+    ]
+    (tmp_path / "bad.ipynb").write_text(
+        json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+    )
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        run(io.sources(slice_files), tmp_path / "out", replace(QUICK, template=tmp_path / "bad.ipynb"))
+    assert_same_run(tmp_path / "out", quick)
