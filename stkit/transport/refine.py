@@ -13,6 +13,7 @@ from stkit.transport.transform import Lattice, Transform, rotation
 # From stiff to soft, with the held-out gain, in standard errors, that each step needs. 4,000 is the usual one.
 _STIFFNESSES = {3e4: 0.0, 4e3: -1.5, 700: 3.5, 120: 3.0}
 _PATCH = 36  # sites in a patch that is held out, or tested, as one
+_FEW_SITES = 600
 _OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
 _LANDMARK_SHARE = 0.2  # of all the expression's pull
 
@@ -124,12 +125,12 @@ def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
         chosen, chosen_places, start = stiffness, places, folds[0]
     fit = _descend(target, basis, start, chosen * len(target.xy) / len(fine.xy), 6)
     bent, weights = _descend(fine, lattice.basis(fine.xy), fit, chosen, 10)
-    # Noise alone bends a little, so a slight warp must earn its place. The test favours `pose`, which saw all patches.
     size = (basis @ weights.T).std(axis=0).max() * bent.scale / fine.width
-    gain = target.improvement(pose.apply(target.xy), chosen_places)
-    return (
-        bent @ lattice.warp(weights) if (size > 0.12 and gain > 1) or (size > 0.5 and gain > -2.5) else pose
-    )
+    # Noise alone bends a little, and a small slice a lot, so those warps need proof. The test favours `pose`,
+    # which has seen every patch, so a large warp stands unless it is clearly worse.
+    proof = 2.8 if len(fine.xy) < _FEW_SITES else 1.0 if size < 0.5 else -2.5
+    is_real = size > 0.12 and target.improvement(pose.apply(target.xy), chosen_places) > proof
+    return bent @ lattice.warp(weights) if is_real else pose
 
 
 def _descend(
