@@ -82,17 +82,19 @@ class View(pn.viewable.Viewer):
 
     def gene(self) -> Any:
         """A search box that starts on the best marker."""
-        genes = list(self.results.genes)
-        search = {
-            "case_sensitive": False,
-            "search_strategy": "includes",
-            "min_characters": 1 + (len(genes) > 5000),
-        }
-        first = (self.results.top_genes(1) or genes)[0]
-        widget = pn.widgets.AutocompleteInput(label="Gene", options=genes, value=first, width=170, **search)
-        widget.param.watch(
-            lambda event: event.new or widget.param.update(value=event.old), "value"
-        )  # never empty
+        genes = sorted(self.results.genes, key=str.casefold)  # so that an exact name is the first suggestion
+        first, spelled = (self.results.top_genes(1) or genes)[0], {gene.casefold(): gene for gene in genes}
+        widget = pn.widgets.AutocompleteInput(
+            label="Gene", options=genes, value=first, width=170, restrict=False
+        )
+        widget.param.update(case_sensitive=False, min_characters=1 + (len(genes) > 5000))
+
+        def settle(event: Any) -> None:
+            """Mend the case of a name. For one that was not measured, go back to the last."""
+            if event.new not in self.results.genes:
+                widget.value = spelled.get((event.new or "").strip().casefold(), event.old)
+
+        widget.param.watch(settle, "value")
         return self.control("gene", widget, self.results.genes.__contains__)
 
 

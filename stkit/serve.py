@@ -115,6 +115,7 @@ def serve(
             start=False,
             show=show,
             verbose=False,
+            use_xheaders=bool(origins),  # behind a TLS proxy, cookies are then marked secure
             sign_sessions=True,  # nobody can pick, and so share, a session by its name
             secret_key=secrets.token_bytes(32),
             **guard if logins else {},

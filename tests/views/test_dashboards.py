@@ -59,9 +59,9 @@ def test_it_opens_on_a_drawn_view_at_both_names_and_switches(server, tab):
 def test_domains(server, new_tab):
     page = visit(tab := new_tab(), server, view="domains")
     choose(tab, "Colour by", "Label")
-    for box in ("shuffled", "Tissue image"):
+    for box in (page.get_by_label("shuffled"), page.get_by_role("checkbox").first):  # a slice, and the image
         with tab.redrawing():
-            page.get_by_label(box).uncheck()
+            box.uncheck()
     nudge(tab)
 
     plots = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
@@ -120,15 +120,20 @@ def test_alignment(server, tab, results):
     choose(tab, "Pair", f"{failed.b} onto {failed.a} (no match)")
     assert page.get_by_text("It was not used").is_visible()
     with tab.redrawing():
-        page.locator(".tabulator-cell").first.click()
+        page.locator(".tabulator-cell:visible").first.click()
 
 
 def test_markers(server, tab, results, names):
+    from playwright.sync_api import expect
+
     page = visit(tab, server, view="markers", slice="007")
     assert page.get_by_label("Slice", exact=True).input_value() == "007"
     for gene in ("gene12", "{gene}"):
-        search(tab, gene)
+        search(tab, gene.upper())
         assert titles(tab)[:3] == [f"{gene}, {kind}" for kind in ("measured", "denoised", "centre")]
+    page.get_by_label("Gene", exact=True).fill("no such gene")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Gene", exact=True)).to_have_value("{gene}", timeout=60_000)
     first = "[...Bokeh.index.all_views()].find(view => view.model.type == 'GlyphRenderer').model"
     adata = results["full"].adata
     counts = adata[adata.obs["slice"] == "007"].X.toarray()
@@ -148,7 +153,7 @@ def test_markers(server, tab, results, names):
         cell.click()
     assert dict(parse_qsl(urlsplit(page.url).query))["gene"] == names.script
     page.get_by_label("Gene", exact=True).fill("")
-    page.get_by_label("Gene", exact=True).press_sequentially("img")
+    page.get_by_label("Gene", exact=True).press_sequentially("<im")
     page.locator(".bk-menu").get_by_text(names.script).wait_for()
     choose(tab, "Violins by", "Slice")
     choose(tab, "Slice", "shuffled")
