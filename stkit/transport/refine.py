@@ -172,6 +172,6 @@ def _descend(
             np.exp(np.clip(change[3] / radius, -0.1, 0.1)) if free_scale else 1
         )
         pose = pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
-        if not n_modes and np.abs(change).max() * pose.scale < 0.02 * target.width:
+        if not n_modes and np.abs(change).max() * pose.scale < (0.004 if free_scale else 0.02) * target.width:
             break
     return pose, weights

@@ -97,8 +97,8 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
         if not guides:
             best, ambiguous = _break_ties(coarse, best, rivals, found.upright, prior)
         # The less expression can fix the pose, the more it must show to overrule outlines that coincide.
-        unsure = ambiguous or evidence < _SURE
-        proof = 6.5 if unsure else 3.0
+        unsure = evidence < _SURE
+        proof = 6.5 if unsure else 3.3
         placed = fit_pose(fine, best, steps=5)
         outlined = None if guides else _by_outline(a, b, fine, placed, fitted, prior, proof, ambiguous)
         if outlined:
@@ -202,7 +202,7 @@ def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndar
 
 def _settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: Prior) -> Transform:
     """Let the scale go free, and keep the result only where it clearly beats the given scale or equal spacing."""
-    free, given = fit_pose(target, fitted, free_scale=True), prior.given.scale
+    free, given = fit_pose(target, fitted, free_scale=True, steps=25), prior.given.scale
 
     def at(scale: float) -> Transform:
         if np.isclose(scale, fitted.scale):
@@ -219,15 +219,18 @@ def _settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: 
             return True
         return near < 0.1 and target.improvement(option.apply(target.xy), free.apply(target.xy)) < 3
 
-    # Two grids of one platform have exactly the same spacing, which expression only approaches.
-    if (
-        prior.on_grids
-        and min(abs(np.log([given, given * b.pitch / a.pitch]))) > 0.025
-        and holds(equal := at(1.0))
-    ):
-        if _CLEARLY * target.information(equal) > target.information(at(given)):
+    as_given, by_density = at(given), np.log(a.pitch / b.pitch / given)
+    if abs(by_density) > 0.025 and prior.on_grids:
+        # Two grids of one platform have exactly the same spacing, which expression only approaches.
+        equal = at(1.0)
+        fits = holds(equal) and _CLEARLY * target.information(equal) > target.information(as_given)
+        if fits and abs(np.log(given)) > 0.025:
             return equal
-    return as_given if holds(as_given := at(given)) else free
+    elif abs(by_density) > 0.025 and np.log(free.scale / given) / by_density > 0.4:
+        # Density points the same way as expression, so less proof is needed.
+        if target.improvement(as_given.apply(target.xy), free.apply(target.xy)) > 2.5:
+            return free
+    return as_given if holds(as_given) else free
 
 
 def _apart(target: Target, one: Transform, other: Transform) -> bool:

@@ -22,47 +22,53 @@ def solve_from_best(
 
     The first pose stands unless another lowers F by more than the share `loyalty`.
     """
+
+    def solve(
+        within: Problem, pose: Transform, start: geometry.Profiles = geometry.by_pose, rounds: int = 60
+    ) -> fgw.Solution:
+        return fgw.solve(replace(within, b=pose.apply(within.b)), start, max_rounds=rounds)
+
+    def marks(
+        within: Problem, solutions: list[fgw.Solution], numbers: list[int], margin: float
+    ) -> np.ndarray:
+        values = [_objective(within, solution, mirror) for solution in solutions]
+        return np.array(values) * np.where(numbers, 1 + margin, 1)
+
     if problem.alpha == 0:
-        return fgw.solve(replace(problem, b=poses[0].apply(problem.b)))
+        return solve(problem, poses[0])
     if problem.is_small:
-        draft = replace(
+        problem = draft = replace(
             problem, cost=problem.cost_block(np.arange(len(problem.a)), np.arange(len(problem.b)))
         )
     else:
-        draft, loyalty = _pooled(problem, _DRAFT), 0.03  # pooling blurs F by about this much
-    if not problem.is_partial:
-        poses = poses + _outline_poses(_pooled(draft, _SKETCH), mirror)
-    poses = _distinct(poses)
+        draft = _pooled(problem, _DRAFT)
+    poses = _distinct(
+        poses if problem.is_partial else poses + _outline_poses(_pooled(draft, _SKETCH), mirror)
+    )
     starts: list[tuple[Transform, geometry.Profiles]] = [(pose, geometry.by_pose) for pose in poses]
     if problem.is_small:
         starts.append((poses[0], geometry.by_eccentricity))
+    drafts = spread(lambda start: solve(draft, *start, rounds=1), starts)
+    first_marks = marks(draft, drafts, list(range(len(starts))), loyalty if problem.is_small else 0.03)
+    order = np.argsort(first_marks, kind="stable").tolist()
+    if problem.is_small:
+        finalists = [number for number in order[:2] if first_marks[number] <= 1.04 * abs(first_marks.min())]
+        finals = spread(lambda number: fgw.solve(problem, None, drafts[number].plan), finalists)
+    else:  # pooling blurs F, so a rival must beat the first pose in full
+        finalists = sorted({0, order[0]})
+        finals = spread(lambda number: solve(problem, poses[number]), finalists)
+    return finals[0] if len(finals) == 1 else finals[np.argmin(marks(problem, finals, finalists, loyalty))]
 
-    def attempt(start: tuple[Transform, geometry.Profiles]) -> tuple[fgw.Solution, float]:
-        solution = fgw.solve(replace(draft, b=start[0].apply(draft.b)), start[1], max_rounds=1)
-        return solution, score(solution)
 
-    def score(solution: fgw.Solution) -> float:
-        entries = solution.plan.tocoo()
-        if mirror is not None:
-            # F cannot tell a mirror image, so a descent may end in one.
-            if procrustes(draft.b[entries.col], draft.a[entries.row], entries.data).mirrored != mirror:
-                return np.inf
-        return draft.objective(solution.plan)
-
-    if len(starts) == 1:
-        return fgw.solve(replace(problem, b=poses[0].apply(problem.b)))
-    solutions, values = (list(column) for column in zip(*spread(attempt, starts), strict=True))
-    handicaps = np.r_[1, np.full(len(starts) - 1, 1 + loyalty)]
-    if not problem.is_small:
-        return fgw.solve(replace(problem, b=poses[np.argmin(values * handicaps)].apply(problem.b)))
-    marks = values * handicaps
-    leaders = [
-        index
-        for index in np.argsort(marks, kind="stable")[:2].tolist()
-        if marks[index] <= 1.04 * abs(marks.min())
-    ]
-    finished = spread(lambda index: fgw.solve(draft, None, solutions[index].plan), leaders)
-    return finished[np.argmin([score(solution) for solution in finished] * handicaps[leaders])]
+def _objective(problem: Problem, solution: fgw.Solution, mirror: bool | None) -> float:
+    """F, or infinity for a forbidden mirror image: F cannot tell one, so a descent may end there."""
+    entries = solution.plan.tocoo()
+    if (
+        mirror is not None
+        and procrustes(problem.b[entries.col], problem.a[entries.row], entries.data).mirrored != mirror
+    ):
+        return np.inf
+    return problem.objective(solution.plan)
 
 
 def _pooled(problem: Problem, n_groups: int) -> Problem:
