@@ -13,6 +13,8 @@ import anndata
 import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
+from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
 from sklearn.utils.extmath import randomized_svd
 
 from stkit import datasets, io, pp, tl
@@ -110,12 +112,24 @@ def bench_pair(seeds):
     adata = dlpfc([151674, 151675], aligned=True)
     show(
         "151674 with 151675",
-        {"Aligned": fit(adata, seeds), "Not aligned": fit(adata, seeds, use_alignment=False)},
+        {
+            "Aligned": fit(adata, seeds, plain_mixture),
+            "Not aligned": fit(adata, seeds, plain_mixture, use_alignment=False),
+        },
     )
 
 
+def plain_mixture(adata):
+    """ARI as the peers' figures were taken: scikit-learn's tied mixture, over five of its seeds."""
+    known, z = adata.obs["label"].notna().to_numpy(), adata.obsm["X_tacos"].astype(float)
+    found = (GaussianMixture(7, covariance_type="tied", random_state=n).fit_predict(z) for n in range(5))
+    scores = [adjusted_rand_score(adata.obs["label"][known], labels[known]) for labels in found]
+    return {"ARI, plain mixture": np.mean(scores)}
+
+
 def bench_paper(seeds):
-    show("151674 with 151675", {"Paper's preset": fit(dlpfc([151674, 151675]), seeds, preset="paper")})
+    runs = fit(dlpfc([151674, 151675]), seeds, plain_mixture, preset="paper")
+    show("151674 with 151675", {"Paper's preset": runs})
 
 
 def bench_cells(seeds):
