@@ -1,7 +1,7 @@
 """A run's slices, read one at a time and parked on disk until a step needs their counts."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -53,7 +53,7 @@ class Slices:
 
     def check_memory(self) -> None:
         """Refuse a run whose steps on all slices at once cannot fit."""
-        io.check_memory(*self.adata.shape, self._nonzeros, slices=len(self.parked))
+        io.check_memory(self.adata.n_obs, self.adata.n_vars, self._nonzeros, slices=len(self.parked))
 
     def _blocks(self) -> Iterator[sparse.csr_matrix]:
         for load, columns in zip(self.parked.values(), self._columns, strict=True):
@@ -71,7 +71,7 @@ class Slices:
 
     def save(self, path: Path) -> None:
         """Write `adata`. Counts that no step has loaded pass through memory one slice at a time."""
-        with self._counts_on_disk() if self.adata.X is None else suppress() as counts:
+        with self._counts_on_disk() if self.adata.X is None else nullcontext() as counts:
             io.save(self.adata, path, counts=counts)
 
     @contextmanager

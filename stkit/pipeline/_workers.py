@@ -83,9 +83,5 @@ def resumable(pool: Pool, workspace: Workspace, tasks: Sequence[partial]) -> lis
 
 
 def _restore(stored: dict[str, Any]) -> Any:
-    transform = Transform.from_arrays(stored["transform"])
-    return (
-        PairAlignment(**stored | {"transform": transform})
-        if "plan" in stored
-        else (transform, stored["agreement"])
-    )
+    parts: dict[str, Any] = {**stored, "transform": Transform.from_arrays(stored["transform"])}
+    return PairAlignment(**parts) if "plan" in parts else (parts["transform"], parts["agreement"])

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -87,7 +88,7 @@ def align_loaded(
     rows = _access.slice_rows(adata, inputs.slice_key)
     specimens = list(_access.specimens(adata, inputs.slice_key).values())
     marks = {link: check_landmarks(places) for link, places in (landmarks or {}).items()}
-    if stray := set(marks) - {link for names in specimens for link in zip(names, names[1:], strict=False)}:
+    if stray := set(marks) - {link for names in specimens for link in pairwise(names)}:
         raise InputError(
             f"Landmarks name {stray.pop()}. Name two consecutive slices of one specimen, in order."
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def alignment_benchmark(
             0.1, inputs.cost, 1.0, False, moves[a, b].scale, bool(parameters["allow_mirror"]), rng
         )
         results = spread(
-            lambda settings, sides=(first, second): pair.align(*sides, settings),
+            partial(pair.align, first, second),
             [replace(rigid, alpha=alpha) for alpha in _FULL_OVERLAP.values()],
         )
         for method, found in zip(_FULL_OVERLAP, results, strict=True):
@@ -76,7 +77,7 @@ def alignment_benchmark(
                 | _score(found.plan, xy[in_a], found.transform.apply(xy[in_b]), *known)
             )
     table += alignment_scores(adata, label_key)[: len(chosen)].assign(method="stkit").to_dict("records")
-    order = {link: number for number, link in enumerate(moves)}
+    order: dict[Any, int] = {link: number for number, link in enumerate(moves)}
     return pd.DataFrame(
         sorted(table, key=lambda row: order[row["a"], row["b"]]), columns=["a", "b", "method", *_SCORES]
     )

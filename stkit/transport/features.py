@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from stkit.transport import points
-from stkit.transport.rows import dense, row_sums, scale_rows, with_data
+from stkit.transport.rows import group_sums, row_sums, scale_rows, with_data
 from stkit.transport.threads import spread
 
 N_FEATURES = 12
@@ -59,15 +59,14 @@ def joint_features(
     def prepare(side: int) -> tuple[Any, np.ndarray, np.ndarray]:
         matrix = _stabilise(values[side]) if counts else values[side].astype(np.float32)
         n = matrix.shape[0]
-        mean = points.averager(points.group(xy[side], min(_POOLS, max(n // 3, 8)), rounds=1)).astype(
-            np.float32
-        )
-        pools = dense(mean @ matrix)
+        labels = points.group(xy[side], min(_POOLS, max(n // 3, 8)), rounds=1)
+        pools = group_sums(matrix, labels)
         if sparse.issparse(matrix):
             squares = with_data(matrix, matrix.data**2).T @ np.full(n, 1 / n, dtype=np.float32)
-            variance = np.maximum(squares - (np.diff(mean.indptr) / n @ pools) ** 2, 0)
+            variance = np.maximum(squares - (pools.sum(axis=0) / n) ** 2, 0)
         else:
             variance = matrix.var(axis=0)
+        pools /= np.bincount(labels).astype(np.float32)[:, None]
         return matrix, pools - pools.mean(axis=0), variance
 
     matrices, pools, variances = zip(*spread(prepare, (0, 1)), strict=True)

@@ -72,13 +72,14 @@ def distortion(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray) -> float:
         return 0.0
     places, mass = _entries(plan, a, b, _EXACT_ENTRIES)
     values = np.ascontiguousarray(np.column_stack([places - places.mean(axis=0), mass]).T, dtype=np.float32)
-    return sum(spread(lambda part: _distortion(*values, part.start, part.stop), blocks(len(mass), 2048)))
+    return float(
+        np.sum(spread(lambda part: _distortion(values, part.start, part.stop), blocks(len(mass), 2048)))
+    )
 
 
 @njit(cache=True, nogil=True, fastmath=True)
-def _distortion(
-    ax: np.ndarray, ay: np.ndarray, bx: np.ndarray, by: np.ndarray, mass: np.ndarray, start: int, stop: int
-) -> float:
+def _distortion(values: np.ndarray, start: int, stop: int) -> float:
+    ax, ay, bx, by, mass = values[0], values[1], values[2], values[3], values[4]
     total = 0.0
     for e in range(start, stop):
         inner = np.float32(0)

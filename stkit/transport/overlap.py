@@ -1,5 +1,6 @@
 """Which spots of two registered slices have a counterpart, and how sure each match is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,10 +8,10 @@ from scipy import sparse
 
 from stkit.transport import points
 from stkit.transport.costs import Cost
-from stkit.transport.rows import row_sums, scale_rows
 from stkit.transport.features import Sites
 from stkit.transport.field import Comparison, Field, robust_weights
 from stkit.transport.geometry import gaps
+from stkit.transport.rows import row_sums, scale_rows
 from stkit.transport.transform import Transform
 
 _CONTEXT_WEIGHT = 0.1
@@ -30,7 +31,7 @@ class Context:
 
     @classmethod
     def of(
-        cls, sites: list[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, width: float
+        cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, width: float
     ) -> "Context":
         widths = width, width / transform.scale
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]

@@ -11,8 +11,9 @@ from stkit.transport import costs, fgw, geometry, points
 from stkit.transport.features import Sites, joint_features
 from stkit.transport.frame import Framed
 from stkit.transport.overlap import Context, soft_plan
+from stkit.transport.prior import Prior
 from stkit.transport.problem import Problem
-from stkit.transport.register import Prior, Registration, Verdict, refine, register, smoothing
+from stkit.transport.register import Registration, Verdict, refine, register, smoothing
 from stkit.transport.rows import log_normalize
 from stkit.transport.starts import solve_from_best
 from stkit.transport.threads import one_blas_thread, spread
@@ -183,12 +184,13 @@ def expression_cost(a: Any, b: Any, name: CostName, *, counts: bool = True) -> c
     return costs.squared_distance(*((log_normalize(side) if counts else side) for side in (a, b)))
 
 
-def _prepare(first: Slice, second: Slice) -> tuple[Framed, Framed, list[Sites]]:
+def _prepare(first: Slice, second: Slice) -> tuple[Framed, Framed, tuple[Sites, Sites]]:
     if first.is_counts != second.is_counts:
         raise InputError("One slice holds counts and the other transformed values. Give counts for both.")
     a, b = spread(lambda side: Framed.of(side.xy, side.values, side.weights), (first, second))
     sites = joint_features((a.xy, b.xy), (a.values, b.values), counts=first.is_counts)
-    return a, b, spread(Sites.reduced, sites)
+    sites_a, sites_b = spread(Sites.reduced, sites)
+    return a, b, (sites_a, sites_b)
 
 
 def _solve_in_overlap(problem: Problem, cost: costs.Cost, context: Context) -> fgw.Solution:

@@ -15,6 +15,9 @@ from stkit.transport.features import Sites, whitener
 from stkit.transport.threads import blocks, spread
 from stkit.transport.transform import Transform, rotation
 
+# Evidence below CHANCE is no match, from GOOD on it is good, and from SURE on expression alone fixes the pose.
+CHANCE, GOOD, SURE = 1.38, 1.6, 2.4
+
 _REGIONS = 256
 _ANGLES = 48
 _LANES = 16  # the vote count, the real slice and 14 look-alikes

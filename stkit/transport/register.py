@@ -8,36 +8,15 @@ import numpy as np
 from stkit.transport import pose
 from stkit.transport.features import Sites
 from stkit.transport.outline import fit_outline
+from stkit.transport.prior import Prior, guides_of
 from stkit.transport.refine import Target, fit_pose, fit_warp
-from stkit.transport.threads import spread
-from stkit.transport.transform import Transform, procrustes
+from stkit.transport.scale import search_scales, settle_scale
+from stkit.transport.transform import Transform
 
 Verdict = Literal["good", "doubtful", "no match"]
 
-# Evidence is the best pose's score as a multiple of what look-alike tissues reach.
-_SAME_OUTLINE = 0.03
-_SURE = 2.4
-_GOOD = 1.6
-_CHANCE = 1.38
-_CLEARLY = 1.15  # how much better another scale must fit than the given one
+_SAME_OUTLINE = 0.03  # gap between outlines, as a share of their radius
 _TIE = 0.8  # share of the best pose's information above which another may fit as well
-
-
-@dataclass(frozen=True)
-class Prior:
-    """What is known about the second slice before looking at expression."""
-
-    given: Transform  # its scale and orientation as supplied
-    free_scale: bool = True
-    allow_mirror: bool = True
-    on_grids: bool = False  # both slices are regular grids, each in units of its spacing
-    landmarks: np.ndarray | None = None  # 2 × k × 2: places in the first slice, and in the second
-    start: Transform | None = None
-
-    @property
-    def mirror(self) -> bool | None:
-        """The handedness that a fit must have, if any."""
-        return None if self.allow_mirror else self.given.mirrored
 
 
 @dataclass(frozen=True)
@@ -55,13 +34,13 @@ class Registration:
 
     def judge(self, transform: Transform, overlap: float) -> tuple[Verdict, str]:
         """The verdict on a final transform, and its reason. `overlap` is the larger matched share."""
-        if self.evidence < _CHANCE:
+        if self.evidence < pose.CHANCE:
             if self.guided:
                 return "doubtful", "The pose rests on the landmarks; expression does not confirm it."
             return "no match", "The slices agree no better than unrelated tissues do by chance."
         if self.target.information(transform) < 0.3 * self.best_information:
             return "doubtful", "Expression fits another pose much better than the one these settings give."
-        if self.evidence < _GOOD:
+        if self.evidence < pose.GOOD:
             return "doubtful", "The slices agree only a little better than unrelated tissues do by chance."
         if self.ambiguous:
             return (
@@ -75,13 +54,13 @@ class Registration:
 
 def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Generator) -> Registration:
     """Find the transform of `b` onto `a`."""
-    found, evidence = _search_scales(a, b, prior, rng)
+    found, evidence = search_scales(a, b, prior, rng)
     starts = [
         start
         for start, score in zip(found.poses, found.scores, strict=True)
-        if score >= 0.6 * found.scores[0]
-    ][:5]
-    guides = _guides(prior, found.upright.scale)
+        if score >= 0.65 * found.scores[0]
+    ][:4]
+    guides = guides_of(prior, found.upright.scale)
     scale = (guides or starts)[0].scale
     coarse = _target(a, b, scale, 600, prior.landmarks, prior.on_grids)
     fitted = sorted(
@@ -91,20 +70,20 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
     best, rivals, ambiguous = fitted[0], fitted[1:], False
     fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
 
-    if evidence < _CHANCE:
+    if evidence < pose.CHANCE:
         best = guides[0] if guides else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
     else:
         if not guides:
             best, ambiguous = _break_ties(coarse, best, rivals, found.upright, prior)
         # The less expression can fix the pose, the more it must show to overrule outlines that coincide.
-        unsure = evidence < _SURE
+        unsure = evidence < pose.SURE
         proof = 6.5 if unsure else 3.3
         placed = fit_pose(fine, best, steps=5)
         outlined = None if guides else _by_outline(a, b, fine, placed, fitted, prior, proof, ambiguous)
         if outlined:
             ambiguous |= outlined.mirrored != best.mirrored
         elif prior.free_scale:
-            settled = _settle_scale(a, b, coarse, best, prior)
+            settled = settle_scale(a, b, coarse, best, prior)
             if settled is not best:
                 placed = fit_pose(
                     fine, settled, free_scale=not np.isclose(settled.scale, [prior.given.scale, 1.0]).any()
@@ -141,96 +120,8 @@ def _target(
     return Target.of(a, b, scale, width, landmarks)
 
 
-def _guides(prior: Prior, scale: float) -> list[Transform]:
-    """Poses that the user's landmarks or starting plan dictate."""
-    if prior.landmarks is None:
-        return [] if prior.start is None else [prior.start]
-    goal, source = prior.landmarks
-    hands = [prior.given.mirrored, not prior.given.mirrored][: 1 + prior.allow_mirror]
-    fits = [procrustes(source, goal, mirror=hand, scale=None) for hand in hands]
-    errors = np.array([np.linalg.norm(fit.apply(source) - goal) for fit in fits])
-    possible = errors <= errors.min() + 0.1 * np.linalg.norm(
-        goal - goal.mean(axis=0)
-    )  # in line, both hands fit
-    implied = fits[errors.argmin()].scale
-    if prior.free_scale and abs(np.log(implied / scale)) > 0.1:
-        scale = implied
-    return [
-        procrustes(source, goal, mirror=hand, scale=scale)
-        for hand, ok in zip(hands, possible, strict=True)
-        if ok
-    ]
-
-
-def _search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) -> tuple[pose.Search, float]:
-    """Search at the given scale, at equal spacing and at equal area, and more widely if none convinces."""
-    given, equal_area = prior.given.scale, np.sqrt(a.area / b.area)
-    upright = prior.given.matrix[:2, :2] / given
-    mirrors = [False, True] if prior.mirror is None else [prior.mirror]
-    seed = int(rng.integers(2**32))
-    searches: dict[float, pose.Search] = {}
-
-    def search(scales: list[float]) -> None:
-        new: list[float] = []
-        for scale in scales:
-            if all(abs(np.log(scale / tried)) > 0.1 for tried in [*searches, *new]):
-                new.append(scale)
-        results = spread(
-            lambda scale: pose.search(a, b, scale, upright, mirrors, np.random.default_rng(seed)), new
-        )
-        searches.update(zip(new, results, strict=True))
-
-    if not prior.free_scale:
-        search([given])
-    else:
-        # In units of each slice's spacing, equal spacing is a scale of 1.
-        search([scale for scale in (given, 1.0, equal_area) if 0.1 < scale / equal_area < 10])
-        if max(found.evidence for found in searches.values()) < 2 and abs(np.log(given)) > 0.2:
-            search([equal_area * 1.2**step for step in (-1, 1, -2, 2, -3, 3)])
-    best = max(searches.values(), key=lambda found: found.evidence)
-    # Look-alikes get the same choice among scales.
-    chance = np.max([found.chance / found.chance.mean() for found in searches.values()], axis=0).mean()
-    as_given = searches.get(given)
-    if as_given and (best.evidence < _CLEARLY * as_given.evidence or best.evidence / chance < _GOOD):
-        return as_given, as_given.evidence
-    return best, best.evidence / chance
-
-
 def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndarray | None) -> Transform:
     return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid)
-
-
-def _settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: Prior) -> Transform:
-    """Let the scale go free, and keep the result only where it clearly beats the given scale or equal spacing."""
-    free, given = fit_pose(target, fitted, free_scale=True, steps=25), prior.given.scale
-
-    def at(scale: float) -> Transform:
-        if np.isclose(scale, fitted.scale):
-            return fitted
-        growth = scale / free.scale
-        grown = Transform.similarity(growth * np.eye(2), target.xy.mean(axis=0) * (1 - growth))
-        return fit_pose(target, free @ grown, steps=4)
-
-    def holds(option: Transform) -> bool:
-        near = abs(np.log(free.scale / option.scale))
-        if near < 0.025 or near > 0.2:
-            return bool(near < 0.025)
-        if target.information(free) < _CLEARLY * target.information(option):
-            return True
-        return near < 0.1 and target.improvement(option.apply(target.xy), free.apply(target.xy)) < 3
-
-    as_given, by_density = at(given), np.log(a.pitch / b.pitch / given)
-    if abs(by_density) > 0.025 and prior.on_grids:
-        # Two grids of one platform have exactly the same spacing, which expression only approaches.
-        equal = at(1.0)
-        fits = holds(equal) and _CLEARLY * target.information(equal) > target.information(as_given)
-        if fits and abs(np.log(given)) > 0.025:
-            return equal
-    elif abs(by_density) > 0.025 and np.log(free.scale / given) / by_density > 0.4:
-        # Density points the same way as expression, so less proof is needed.
-        if target.improvement(as_given.apply(target.xy), free.apply(target.xy)) > 2.5:
-            return free
-    return as_given if holds(as_given) else free
 
 
 def _apart(target: Target, one: Transform, other: Transform) -> bool:

@@ -71,7 +71,8 @@ def _forest(n: int, pairs: dict[Link, PairAlignment]) -> tuple[dict[int, int], l
         if pair.verdict != "no match":
             graph[i, j] = 2 * _RANK[pair.verdict] + j - i
     forest = csgraph.minimum_spanning_tree(graph)
-    parents, roots = {}, [-1] * n
+    parents: dict[int, int] = {}
+    roots = [-1] * n
     for root in range(n):
         if roots[root] < 0:
             members, before = csgraph.breadth_first_order(forest, root, directed=False)

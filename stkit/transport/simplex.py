@@ -40,7 +40,7 @@ def transport(
     costs = costs.astype(np.float64) - costs.min()
     penalty = (costs.max() + tolerance) * min(len(balance), 1000)
     tree = _first_tree(tails, heads, costs, np.flatnonzero(guess), balance, penalty)
-    parent, arc, flow, upward, potential = tree
+    _, arc, flow, _, potential = tree
     tolerance = max(tolerance, 1e-14 * penalty)
     if not _pivot(tails, heads, costs, *tree, tolerance, _PIVOTS_PER_NODE * len(balance)):
         raise SolverError("The transport solver reached its limit of steps without an optimum.")
@@ -151,7 +151,7 @@ def _pivot(
             for e in range(np.uint64(cursor), np.uint64(stop)):
                 reduced = costs[e] + potential[np.uint32(tails[e])] - potential[np.uint32(heads[e])]
                 if reduced < gain:
-                    entering, gain = np.int64(e), reduced
+                    entering, gain = np.int64(e), reduced  # type: ignore[assignment]
             scanned += stop - cursor
             cursor = stop % n_arcs
         if entering < 0:

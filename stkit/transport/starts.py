@@ -53,7 +53,9 @@ def solve_from_best(
     order = np.argsort(first_marks, kind="stable").tolist()
     if problem.is_small:
         finalists = [number for number in order[:2] if first_marks[number] <= 1.04 * abs(first_marks.min())]
-        finals = spread(lambda number: fgw.solve(problem, None, drafts[number].plan), finalists)
+        finals = spread(
+            lambda number: fgw.solve(problem, None, drafts[number].plan, tolerance=1e-3), finalists
+        )
     else:  # pooling blurs F, so a rival must beat the first pose in full
         finalists = sorted({0, order[0]})
         finals = spread(lambda number: solve(problem, poses[number]), finalists)

@@ -42,7 +42,9 @@ class Warp:
         """An upper bound on the norm of the displacement's Jacobian."""
         padded = np.pad(self.controls, [(0, 0), (1, 1), (1, 1)], mode="edge")
         along = (np.diff(padded, axis=1)[:, :, :-1], np.diff(padded, axis=2)[:, :-1])
-        return float(np.sqrt(sum(ndimage.maximum_filter((step**2).sum(axis=0), 5) for step in along).max()))
+        return float(
+            np.sqrt(np.add(*(ndimage.maximum_filter((step**2).sum(axis=0), 5) for step in along)).max())
+        )
 
     def apply(self, points: np.ndarray) -> np.ndarray:
         """Move n × 2 points."""
