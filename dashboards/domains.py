@@ -33,15 +33,12 @@ class Domains(View):
         self.lasso = self.control("lasso", pn.widgets.TextInput(value=""), _is_polygon)
         clear = pn.widgets.Button(label="Clear the lasso", visible=self.lasso.rx() != "")
         clear.on_click(lambda _: self.lasso.param.update(value=""))
-        charts = [attempt(chart) for chart in (self.composition, self.sankey)]
-        return [
-            pn.Row(color, image, opacity, slices),
-            pn.Row(
-                following(self.maps, color, slices, image, opacity, self.lasso),
-                pn.Column(following(self.umap, color), clear, attempt(self.paga), width=470),
-            ),
-            pn.FlexBox(*charts),
-        ]
+        left = pn.Column(following(self.maps, color, slices, image, opacity, self.lasso))
+        right = pn.Column(following(self.umap, color), clear, attempt(self.paga), width=470)
+        below = pn.FlexBox(attempt(self.sankey))
+        # Two slices leave room beside PAGA.
+        (left if len(results.slices) == 2 else below).append(attempt(self.composition))
+        return [pn.Row(color, image, opacity, slices), pn.Row(left, right), below]
 
     def maps(self, coloring: str, slices: list[str], image: bool, opacity: float, lasso: str) -> pn.Column:
         if not 0 < len(slices) <= _MOST_SLICES:

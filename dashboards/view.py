@@ -132,7 +132,7 @@ def table(frame: pd.DataFrame, name: str, on_row: Callable[[pd.Series], Any] | N
     """A sortable table and its download button."""
     frame = frame.reset_index(drop=True)
     shown = frame.astype({title: str for title, column in frame.items() if column.dtype == "category"})
-    numbers = ScientificFormatter(precision=3, power_limit_low=-4, nan_format="–")
+    numbers = ScientificFormatter(precision=3, nan_format="–")
     formats = {
         title: numbers if column.dtype.kind == "f" else {"type": "plaintext"}
         for title, column in frame.items()

@@ -78,9 +78,10 @@ def grid(panels: Sequence[Any], columns: int, *, linked: bool = False) -> hv.Lay
 
 def _polish(plot: Any, _element: Any, *, legend: Colors | None, rows: int) -> None:
     figure = plot.state
+    figure.sizing_mode = None  # HoloViews says "fixed", which Bokeh warns of when only the frame has a size
     if "stkit" in figure.tags:  # hooks run again on every update
         return
-    figure.update(tags=["stkit"], sizing_mode=None, output_backend="canvas", outline_line_color="#e4e7eb")
+    figure.update(tags=["stkit"], output_backend="canvas", outline_line_color="#e4e7eb")
     figure.toolbar.logo = None
     figure.title.update(text_font_size="12px", text_color=INK)
     for axis in (axis for axis in figure.axis if axis.visible):

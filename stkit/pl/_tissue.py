@@ -12,7 +12,7 @@ from PIL import Image
 
 from stkit import _access, io, keys, tl
 from stkit.pl._dots import MAX_DOTS, MAX_OVERLAID, Frame, Paint, dots, paint, square, tile
-from stkit.pl._style import GREY, grid, sample
+from stkit.pl._style import GREY, grid, sample, style
 
 
 def frames(adata: AnnData, basis: str) -> dict[str, Frame]:
@@ -103,7 +103,7 @@ def _photograph(adata: AnnData, name: str, basis: str, frame: Frame) -> list[hv.
         moved = io.warp_image(alone, name, move if basis == keys.ALIGNED else move.rigid)
         pixels, scale, origin = moved.pixels, moved.scale, moved.origin
     (left, top), (right, bottom) = frame(origin + np.array([(0, 0), pixels.shape[1::-1]]) / scale).tolist()
-    return [hv.RGB(pixels, bounds=(left, bottom, right, top), vdims=list("RGBA"))]
+    return [style(hv.RGB(pixels, bounds=(left, bottom, right, top), vdims=list("RGBA")))]
 
 
 def maps(

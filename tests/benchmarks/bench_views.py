@@ -3,7 +3,7 @@
 Usage: python tests/benchmarks/bench_views.py [prepare] [reports] [dashboards] [--work FOLDER]
 
 `prepare` runs DLPFC from $STKIT_DATA into FOLDER/dlpfc, and makes FOLDER/million by repeating a run on 10,000
-simulated cells a hundred times with jitter. Folders that exist are used as they are, so either can be a real run.
+simulated cells a hundred times with jitter. A folder that exists is used as it is: it can be a real run.
 """
 
 import argparse

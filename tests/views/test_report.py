@@ -61,7 +61,7 @@ def test_every_report_draws_offline(name, runs, results, names, tab):
         ]
     )
     if name == "dataset":
-        stack = "document.querySelector('.js-plotly-plot')._fullData.filter(trace => trace.visible === true).length"
+        stack = "document.querySelector('.js-plotly-plot')._fullData.filter(t => t.visible === true).length"
         assert page.evaluate(stack) == 4
         page.locator(".legendtoggle").first.click()
         page.wait_for_function(f"{stack} == 3")
