@@ -25,10 +25,11 @@ class Benchmarks(View):
     def build(self) -> list[Any]:
         if self.scores.empty:
             raise InputError("No scores: no served folder has any in its metrics.csv.")
-        by_step = self.scores.groupby("step", sort=False)
+        by_step, own = self.scores.groupby("step", sort=False), self.scores["dataset"] == self.results.name
         steps = by_step["method"].nunique().sort_values(ascending=False, kind="stable")
+        first = next(iter(steps.index[steps.index.isin(self.scores["step"][own])]), None)
         step, self.several = (
-            self.select("step", "Step", list(steps.index)),
+            self.select("step", "Step", list(steps.index), first),
             self.scores["dataset"].nunique() > 1,
         )
         metrics = by_step["metric"].agg(lambda names: list(names.unique()))
