@@ -26,8 +26,8 @@ class Context:
 
     a: np.ndarray
     b: np.ndarray
-    steep_a: np.ndarray  # squared change over one kernel width
-    steep_b: np.ndarray
+    rough_a: np.ndarray  # variance of the context around each spot
+    rough_b: np.ndarray
 
     @classmethod
     def of(
@@ -42,19 +42,14 @@ class Context:
             residuals = comparison.residuals(comparison.directions(trust)[0])
             trust = robust_weights(residuals) ** 4
         metric = comparison.metric(trust, floor=0.25) / np.float32(np.sqrt(own.shape[1]))
-        values, steepness = [], []
-        for field, places, side_width, (mean, scale) in zip(
-            fields, xy, widths, comparison.standards, strict=True
-        ):
-            features, slopes, _ = field.at(places)
-            values.append((features - mean) * scale @ metric)
-            steepness.append(
-                (((slopes * scale).reshape(-1, len(metric)) @ metric) ** 2)
-                .reshape(len(places), -1)
-                .sum(axis=1)
-                * side_width**2
-            )
-        return cls(*values, *steepness)
+        values, roughness = [], []
+        for side, (mean, scale) in enumerate(comparison.standards):
+            values.append((fields[side].at(xy[side])[0] - mean) * scale @ metric)
+            at_sites = (fields[side].at(sites[side].xy)[0] - mean) * scale @ metric
+            moments = Sites(sites[side].xy, np.column_stack([at_sites, (at_sites**2).sum(axis=1)]))
+            around = Field(moments, 2 * widths[side]).at(xy[side])[0]
+            roughness.append(np.maximum(around[:, -1] - (around[:, :-1] ** 2).sum(axis=1), 0))
+        return cls(*values, *roughness)
 
     @property
     def unrelated(self) -> float:
@@ -79,9 +74,8 @@ class Context:
     def confidence(self, plan: sparse.csr_matrix) -> list[np.ndarray]:
         """From 0 to 1 for the spots of each slice: high where partners agree and a small error would not matter."""
         entries = plan.tocoo()
-        doubt = gaps(self.a, self.b, entries.row, entries.col) + 4 * (
-            self.steep_a[entries.row] + self.steep_b[entries.col]
-        )
+        rough = self.rough_a[entries.row] + self.rough_b[entries.col]
+        doubt = gaps(self.a, self.b, entries.row, entries.col) / 2 + 2 * rough
         sureness = entries.data * np.exp(-doubt / self.unrelated)
         return [
             np.bincount(ends, sureness, count) / np.maximum(np.bincount(ends, entries.data, count), 1e-300)
