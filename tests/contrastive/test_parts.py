@@ -112,7 +112,7 @@ def test_losses_match_their_formulas():
 
 
 def test_em_reaches_the_optimum_of_scikit_learns_tied_mixture():
-    z, _ = blobs(np.random.default_rng(0), [300, 200, 100], 3, 2)
+    z = np.random.default_rng(0).normal(size=(600, 3)) + np.repeat(2.5 * np.eye(3), [300, 200, 100], axis=0)
     start = z[[0, 300, 500]]
     ours = clustering.fit_mixture(z, clustering.Mixture(np.ones(3) / 3, start, np.eye(3)), 500, ridge=0)
     theirs = GaussianMixture(
