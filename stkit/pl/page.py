@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import bokeh
 import holoviews as hv
 import pandas as pd
 from bokeh.embed import components
@@ -131,5 +132,6 @@ def show(*items: Any) -> None:
 def start() -> None:
     """Put the scripts and styles that `show` needs into the notebook."""
     sources = Resources("inline", components=["bokeh"], log_level="warn").js_raw
-    scripts = "".join(f"<script>{source}</script>" for source in sources)
-    show(Html(f"<style>{CSS}</style>{scripts}"))
+    # If Panel has loaded Bokeh, a second copy would hide Panel's models.
+    script = "\n".join([f"if (window.Bokeh?.version !== '{bokeh.__version__}') {{", *sources, "}"])
+    show(Html(f"<style>{CSS}</style><script>{script}</script>"))
