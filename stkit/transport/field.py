@@ -13,7 +13,8 @@ _MAX_CELLS = 400
 class Field:
     """Gaussian-weighted means of the sites' features, which can be read, with their slopes, at any point."""
 
-    def __init__(self, sites: Sites, width: float) -> None:
+    def __init__(self, sites: Sites, width: float, margin: float = 0.2) -> None:
+        """Cover rises from 0 where the density is `margin` times the usual; at a straight edge that is a half."""
         low, high = np.quantile(sites.xy, [0.002, 0.998], axis=0)  # stray spots must not coarsen the raster
         self.cell = max(width / 1.3, (high - low).max() / _MAX_CELLS)
         self.origin = low - 3 * width - 2 * self.cell
@@ -23,7 +24,7 @@ class Field:
         sums = ndimage.gaussian_filter(sums, (width / self.cell,) * 2 + (0,), mode="constant", truncate=3)
         density = sums[..., -1:] * np.float32((sites.pitch / self.cell) ** 2)
         means = sums[..., :-1] / (sums[..., -1:] + np.float32(1e-4 * (self.cell / sites.pitch) ** 2))
-        cover = np.clip((density - 0.2) / 0.3, 0, 1)
+        cover = np.clip((density - margin) / 0.3, 0, 1)
         cover[[0, -1]] = cover[:, [0, -1]] = 0
         slopes = np.gradient(means, np.float32(self.cell), axis=(0, 1))
         self.table = np.concatenate([means, *slopes, cover], axis=2).reshape(self.shape.prod(), -1)

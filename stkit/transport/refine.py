@@ -30,7 +30,13 @@ class Target:
 
     @classmethod
     def of(
-        cls, a: Sites, b: Sites, scale: float, width: float, landmarks: np.ndarray | None = None
+        cls,
+        a: Sites,
+        b: Sites,
+        scale: float,
+        width: float,
+        landmarks: np.ndarray | None = None,
+        margin: float = 0.2,
     ) -> "Target":
         """`width` is in the first slice's units. Sites closer than that add nothing, so they are thinned."""
         step = max(1, min(int((width / scale / b.pitch) ** 2), len(b.xy) // 200))
@@ -38,7 +44,7 @@ class Target:
         goals = np.full_like(xy, np.nan)
         if landmarks is not None:
             xy, goals = np.vstack([xy, landmarks[1]]), np.vstack([goals, landmarks[0]])
-        return cls(Field(a, width), xy, Field(b, width / scale).at(xy)[0], goals, width)
+        return cls(Field(a, width, margin), xy, Field(b, width / scale).at(xy)[0], goals, width)
 
     @cached_property
     def patches(self) -> np.ndarray:
