@@ -95,9 +95,10 @@ def pairs(results: Results, *, max_pairs: int = 6, details: bool = False) -> Ite
         "Below, small dots are the second slice. In a good alignment, like colours lie on each other. "
         "Unmatched spots have their slice's colour: they are tissue that the other slice lacks."
     )
-    worst = found["verdict"].map({"no match": 0, "doubtful": 1, "good": 2}).sort_values(kind="stable")
+    grade = found["verdict"].map({"no match": 0, "doubtful": 1, "good": 2})
+    worst = found.assign(grade=grade).sort_values(["grade", "evidence"])
     if len(found) > max_pairs:
-        yield f"{max_pairs} of {len(found)} pairs are drawn, the least certain first. The dashboard has all."
+        yield f"{max_pairs} of {len(found)} pairs are drawn: the least certain. The dashboard has all."
     for row in found.loc[sorted(worst.index[:max_pairs])].itertuples():
         pair = Pair(results.adata, row.a, row.b)
         yield _heading(f"{row.b} onto {row.a}", row.verdict)
