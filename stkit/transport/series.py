@@ -127,7 +127,7 @@ def _notes(
         return skips[skip] / (pairs[link].agreement + 1e-9) if skip in skips else 0.0
 
     def swapped(k: int) -> bool:
-        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > 1.08
+        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > 1.15
 
     notes = []
     for k, root in enumerate(roots):
