@@ -25,11 +25,15 @@ def plan_accuracy(plan: Any, labels_a: Any, labels_b: Any) -> float:
 
 def accuracy_ceiling(labels_a: Any, labels_b: Any) -> float:
     """The best plan accuracy at full overlap: the sum over labels of the smaller of the slices' shares."""
-    shares = [pd.Series(codes[codes >= 0]).value_counts(normalize=True) for codes in _codes(labels_a, labels_b)]
+    shares = [
+        pd.Series(codes[codes >= 0]).value_counts(normalize=True) for codes in _codes(labels_a, labels_b)
+    ]
     return float(pd.concat(shares, axis=1).fillna(0).min(axis=1).sum()) if all(map(len, shares)) else np.nan
 
 
-def neighbour_agreement(xy_a: np.ndarray, moved_b: np.ndarray, labels_a: Any, labels_b: Any) -> tuple[float, float]:
+def neighbour_agreement(
+    xy_a: np.ndarray, moved_b: np.ndarray, labels_a: Any, labels_b: Any
+) -> tuple[float, float]:
     """Agreement and coverage.
 
     Coverage is the share of a's spots with a moved spot of b within 1.5 spacings. Agreement is the share of those
