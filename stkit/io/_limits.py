@@ -29,8 +29,8 @@ def free_memory() -> int:
 
 
 def estimate_memory(spots: int, genes: int, nonzeros: int) -> int:
-    """Bytes that alignment, embedding and domains need at their peak, beyond the counts themselves."""
-    return 500_000_000 + 1_200 * int(spots) + 4_000 * int(genes) + 12 * int(nonzeros)
+    """Bytes that a whole run needs at its peak, counts included."""
+    return 800_000_000 + 1_800 * int(spots) + 4_000 * int(genes) + 44 * int(nonzeros)
 
 
 def check_memory(spots: int, genes: int, nonzeros: int, *, slices: int = 1, what: str = "The run") -> None:
