@@ -8,7 +8,7 @@ from scipy import linalg, sparse
 from stkit.contrastive.graph import GRAPH_SPOTS, sample
 from stkit.contrastive.inputs import principal_axes
 from stkit.transport.rows import log_normalize, row_sums, with_data
-from stkit.transport.threads import blocks
+from stkit.transport.threads import blocks, one_torch_thread
 
 _OWN_COMPONENTS = 20
 _HIDDEN = 32
@@ -96,6 +96,7 @@ def _shrink(scores: np.ndarray) -> np.ndarray:
     return turn @ (scores * (1 - 1 / (1 + direction * gene)))
 
 
+@one_torch_thread()
 def _train_hidden(code: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     """Fit a perceptron by Adam, and return its hidden layer and PReLU slope."""
     import torch

@@ -19,7 +19,7 @@ from stkit.contrastive.settings import Settings
 from stkit.contrastive.views import Views, community_views, uniform_views
 from stkit.errors import InputError, SolverError
 from stkit.transport.points import spatial_order
-from stkit.transport.threads import blocks
+from stkit.transport.threads import blocks, one_torch_thread
 
 _SLICES_A_STEP = 4
 _PARTNER_SLICES = 3  # matched with each slice, on average, when there are too many to match all pairs
@@ -47,6 +47,7 @@ def choose_device(name: str) -> str:
         raise InputError(f"torch cannot use device {name!r} here. Pass 'auto' or 'cpu'.") from error
 
 
+@one_torch_thread()
 def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
     """Find communities, with the first stage if asked, and train the encoder on views that respect them."""
     graph = spatial_graph(inputs.xy, inputs.slices)

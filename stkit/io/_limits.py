@@ -30,7 +30,7 @@ def free_memory() -> int:
 
 def estimate_memory(spots: int, genes: int, nonzeros: int) -> int:
     """Bytes that a whole run needs at its peak, counts included."""
-    return 800_000_000 + 1_800 * int(spots) + 4_000 * int(genes) + 44 * int(nonzeros)
+    return 1_400_000_000 + 1_400 * int(spots) + 4_000 * int(genes) + 44 * int(nonzeros)
 
 
 def check_memory(spots: int, genes: int, nonzeros: int, *, slices: int = 1, what: str = "The run") -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
@@ -85,10 +85,10 @@ def atomic_h5(path: PathLike) -> Iterator[h5py.File]:
                 raise stream.error
 
 
-def save(adata: AnnData, path: PathLike, *, counts: Any = None) -> None:
+def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
     """Write a plain h5ad file with the format version in `uns["stkit"]`. `adata` is left as it is.
 
-    `counts` is a matrix, perhaps still on disk, to write as X in place of `adata.X`.
+    If `adata` has no X, `blocks` of CSR rows are written as X, one at a time.
     """
     from stkit import __version__
 
@@ -97,8 +97,8 @@ def save(adata: AnnData, path: PathLike, *, counts: Any = None) -> None:
     record = {**adata.uns.get(keys.UNS, {}), "format_version": FORMAT_VERSION, "written_by": __version__}
     parts: dict[str, Any] = {key: dict(getattr(adata, key)) for key in _MAPPINGS}
     parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
-    if (values := adata.X if counts is None else counts) is not None:
-        parts["X"] = values
+    if adata.X is not None:
+        parts["X"] = adata.X
     if adata.raw is not None:
         parts["raw"] = adata.raw
     for key in _MAPPINGS:
@@ -108,6 +108,11 @@ def save(adata: AnnData, path: PathLike, *, counts: Any = None) -> None:
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         for name, part in parts.items():
             anndata.io.write_elem(file, name, _storable(part) if name in ("obs", "var") else part)
+        for block in blocks if adata.X is None else ():
+            if "X" in file:
+                anndata.io.sparse_dataset(file["X"]).append(block)
+            else:
+                anndata.io.write_elem(file, "X", block, dataset_kwargs={"indptr_dtype": "int64"})
 
 
 def _storable(frame: Any) -> pd.DataFrame:

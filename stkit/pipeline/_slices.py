@@ -1,12 +1,10 @@
 """A run's slices, read one at a time and parked on disk until a step needs their counts."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import anndata
-import h5py
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -34,7 +32,7 @@ class Slices:
 
     def __init__(self, sources: Sequence[io.Source], workspace: Workspace) -> None:
         self.parked: dict[str, Parked] = {}
-        self.keys, self._workspace = [], workspace
+        self.keys = []
         hollow, quality, self._nonzeros = {}, [], 0
         for source in tqdm(sources, "Reading", unit="slice", delay=2, leave=False, disable=None):
             places = {"path": Path(source.path.absolute().name), "coordinates": None, "labels": None}
@@ -71,21 +69,7 @@ class Slices:
 
     def save(self, path: Path) -> None:
         """Write `adata`. Counts that no step has loaded pass through memory one slice at a time."""
-        with self._counts_on_disk() if self.adata.X is None else nullcontext() as counts:
-            io.save(self.adata, path, counts=counts)
-
-    @contextmanager
-    def _counts_on_disk(self) -> Iterator[anndata.abc.CSRDataset]:
-        path, blocks = self._workspace.entry("counts", "joined"), self._blocks()
-        with io.atomic_h5(path) as file:
-            anndata.io.write_elem(file, "X", next(blocks), dataset_kwargs={"indptr_dtype": np.int64})
-            for block in blocks:
-                anndata.io.sparse_dataset(file["X"]).append(block)
-        try:
-            with h5py.File(path) as file:
-                yield anndata.io.sparse_dataset(file["X"])
-        finally:
-            path.unlink()
+        io.save(self.adata, path, blocks=self._blocks())
 
 
 def _park(source: io.Source, path: Path) -> AnnData:

@@ -1,9 +1,9 @@
 """Spread work that releases the GIL over the cores."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ContextDecorator, ExitStack
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from functools import cached_property
 from typing import TypeVar
 
@@ -52,3 +52,16 @@ def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result
 def blocks(length: int, size: int) -> list[slice]:
     """Consecutive slices of at most `size` that cover `length`."""
     return [slice(start, min(start + size, length)) for start in range(0, length, max(size, 1))]
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Small batches gain little from threads, which slow training tenfold when other work holds a core."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
