@@ -1,12 +1,13 @@
 """Readers, sample sheets, saving and exports."""
 
+from stkit.io._atomic import atomic, atomic_h5
 from stkit.io._combine import combine
 from stkit.io._export import export_csv
 from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
 from stkit.io._source import Source, read_sheet, read_slice, read_slices, sources
 from stkit.io._spatialdata import to_spatialdata
-from stkit.io._store import FORMAT_VERSION, atomic, atomic_h5, load, save, write_csv
+from stkit.io._store import FORMAT_VERSION, load, save, write_csv
 
 __all__ = [
     "FORMAT_VERSION",

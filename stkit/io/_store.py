@@ -1,12 +1,8 @@
-"""Whole-or-nothing writing, and the stored format."""
+"""The stored format, and tables for spreadsheets."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from io import FileIO
+from collections.abc import Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import anndata
@@ -16,73 +12,13 @@ from anndata import AnnData
 
 from stkit import keys
 from stkit.errors import InputError
+from stkit.io._atomic import atomic, atomic_h5
 from stkit.io._text import PathLike, reading
 
 FORMAT_VERSION = 1
 _MAPPINGS = ("obsm", "varm", "obsp", "varp", "layers")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
-
-
-@contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Give a temporary path, and rename it to `path` once the block has written it without an error.
-
-    Examples
-    --------
-    >>> with atomic("out/report.html") as temporary:
-    ...     temporary.write_text(page)
-    """
-    path = Path(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".stkit-", dir=path.parent) as folder:
-            temporary = Path(folder, path.name)
-            yield temporary
-            if temporary.is_file():
-                with temporary.open("rb+") as written:
-                    os.fsync(written.fileno())  # a full disk may only show now
-            temporary.replace(path)
-    except OSError as error:
-        if not error.errno:
-            raise
-        raise InputError(
-            f"Cannot write {path}: {os.strerror(error.errno)}. Free some space or choose another place."
-        ) from error
-
-
-class _DeferredErrors(FileIO):
-    """Keeps a failed write from HDF5, which can crash the process later if it sees one."""
-
-    error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        try:
-            while len(rest) and not self.error:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.error = error.with_traceback(None)
-        return len(data)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.error = self.error or error.with_traceback(None)
-            return 0
-
-
-@contextmanager
-def atomic_h5(path: PathLike) -> Iterator[h5py.File]:
-    """`atomic` for a new HDF5 file."""
-    with atomic(path) as temporary, _DeferredErrors(temporary, "w+") as stream:
-        try:
-            with anndata.settings.override(allow_write_nullable_strings=True), h5py.File(stream, "w") as file:
-                yield file
-        finally:
-            if stream.error:
-                raise stream.error
 
 
 def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
@@ -104,11 +40,13 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
     for key in _MAPPINGS:
         if slashed := [name for name in parts[key] if "/" in str(name)]:
             raise InputError(f"Cannot write {path}: h5ad forbids '/' in {key}[{slashed[0]!r}]. Rename it.")
-    with atomic_h5(path) as file:
+    with atomic_h5(path) as (file, check_room):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         for name, part in parts.items():
             anndata.io.write_elem(file, name, _storable(part) if name in ("obs", "var") else part)
+            check_room()
         for block in blocks if adata.X is None else ():
+            check_room()
             if "X" in file:
                 anndata.io.sparse_dataset(file["X"]).append(block)
             else:

@@ -165,7 +165,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def keep(path: Path, result: dict[str, Any]) -> None:
     """Save a step's arrays and tables, whole or not at all."""
-    with io.atomic_h5(path) as file:
+    with io.atomic_h5(path) as (file, _):
         anndata.io.write_elem(file, "result", result)
 
 

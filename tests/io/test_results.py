@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -89,8 +90,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, write):
 def test_running_out_of_room(tmp_path, write):
     code = """
 import resource, sys, anndata, numpy, stkit.io
-adata = anndata.AnnData(numpy.ones((300, 300)))
-for cap in (100, 3000, 100_000, 725_000):
+adata = anndata.AnnData(numpy.ones((1000, 10)), obs={"text": list(map(str, range(1000)))})
+for cap in range(100, 150_000, 5_000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (cap, resource.RLIM_INFINITY))
     try:
         stkit.io.save(adata, sys.argv[1])
@@ -98,8 +99,12 @@ for cap in (100, 3000, 100_000, 725_000):
         print(error)
 """
     path = write("a.h5ad", "old")
-    done = subprocess.run([sys.executable, "-B", "-c", code, path], capture_output=True, text=True)
-    assert (done.returncode, done.stderr, done.stdout.count(f"Cannot write {path}")) == (0, "", 4)
+    # HDF5 reads back where it puts text. Scrambled memory makes it crash if that read comes up short.
+    scrambled = os.environ | {"MALLOC_PERTURB_": "165"}
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", code, path], capture_output=True, text=True, env=scrambled
+    )
+    assert (done.returncode, done.stderr, done.stdout.count(f"Cannot write {path}")) == (0, "", 30)
     assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
 
 

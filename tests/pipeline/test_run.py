@@ -148,17 +148,22 @@ def test_killed_at_every_step_a_run_resumes_to_the_same_result(quick, slice_file
     assert not list(out.rglob(".stkit-*"))
 
 
-@pytest.mark.parametrize("limit", [20_000, 150_000])
+CRAMPED_RUN = """
+import resource, sys
+from stkit import cli
+
+limit, *arguments = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), resource.RLIM_INFINITY))
+sys.exit(cli.main(["run", "--steps", "center", "--n-domains", "6", "--no-report", "--out", *arguments]))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a cap on file size")
+@pytest.mark.parametrize("limit", ["20000", "150000"])
 def test_a_full_disk_leaves_no_half_written_file(quick, slice_files, tmp_path, limit):
-    resource = pytest.importorskip("resource")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    run(io.sources(slice_files[:2]), tmp_path / "warm", QUICK)  # compiled code is cached on disk too
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
-    try:
-        with pytest.raises(InputError, match="Cannot write"):
-            run(io.sources(slice_files), tmp_path / "out", QUICK)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    command = [sys.executable, "-B", "-c", CRAMPED_RUN, limit, tmp_path / "out", *slice_files]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Cannot write" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".stkit"]
     assert_same_run(run(io.sources(slice_files), tmp_path / "out", QUICK), quick)
 
