@@ -12,7 +12,8 @@ from scipy import sparse
 from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.transport import pair
-from stkit.transport.pair import CostName, PairAlignment, Settings, Slice
+from stkit.transport.frame import Slice
+from stkit.transport.pair import CostName, PairAlignment, Settings
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,9 @@ from stkit.errors import InputError
 from stkit.tl._align import align, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import pair
-from stkit.transport.center import Merger, Settings, sharpen
-from stkit.transport.pair import Slice
+from stkit.transport.center import Merger, Settings
+from stkit.transport.frame import Slice
+from stkit.transport.spotwise import sharpen
 from stkit.transport.threads import one_blas_thread, spread
 from stkit.transport.transform import Transform
 

@@ -1,7 +1,6 @@
 """The centre of several slices (Zeira et al. 2022): alternate transport plans and a factorisation."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -9,15 +8,15 @@ from scipy import sparse
 from stkit.transport import fgw, nmf, points
 from stkit.transport.costs import PSEUDOCOUNT, Cost
 from stkit.transport.features import joint_features
-from stkit.transport.frame import Framed
+from stkit.transport.frame import Framed, Slice
 from stkit.transport.nmf import Factors
 from stkit.transport.overlap import Context, soft_plan
-from stkit.transport.pair import CostName, Slice, expression_cost
-from stkit.transport.problem import SMALL, Problem
+from stkit.transport.pair import CostName
+from stkit.transport.problem import Problem
 from stkit.transport.register import smoothing
 from stkit.transport.rows import log_normalize, row_sums, scale_rows
 from stkit.transport.threads import blocks, spread
-from stkit.transport.transform import Transform, procrustes
+from stkit.transport.transform import Transform
 
 _TOLERANCE = 1e-3
 _POOLS = 300
@@ -48,7 +47,7 @@ class Merger:
         self, slices: list[Slice], moves: list[Transform], shares: np.ndarray | None, settings: Settings
     ) -> None:
         self.settings, self._kl, is_counts = settings, settings.cost == "kl", slices[0].is_counts
-        self._framed = spread(lambda side: Framed.of(side.xy, side.values, side.weights), slices)
+        self._framed = spread(Framed.of, slices)
         self._template = template = self._framed[0]
         self._counts = [side.values for side in self._framed]
         self._values = spread(log_normalize, self._counts) if is_counts and not self._kl else self._counts
@@ -149,30 +148,6 @@ class Merger:
         sizes = np.bincount(labels, template.weights)
         coarse = nmf.factorise(pools, start, sizes, kl=self._kl, sweeps=max(len(sizes) // 3, 30))
         return replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
-
-
-def sharpen(template: Slice, other: Slice, move: Transform) -> Transform:
-    """`move`, or a rigid fit to single spots if it clearly lays more alike spots on each other.
-
-    Registration sees smoothed expression, so on small, noisy slices it may be off by half a spot.
-    """
-    n, m, unit = len(template.xy), len(other.xy), points.spacing(template.xy)
-    if n * m > SMALL or not template.is_counts:
-        return move
-    cost = expression_cost(template.values, other.values, "kl").block(np.arange(n), np.arange(m))
-    cost += cost.mean() - cost.mean(axis=0) - cost.mean(axis=1, keepdims=True)  # takes out each spot's depth
-    moved, fit = move.apply(other.xy), partial(procrustes, mirror=move.mirrored, scale=move.scale)
-    rigid = fit(other.xy, moved)
-    # Expression leads, and only the likest spots are matched.
-    places, weights = (
-        (template.xy / unit, rigid.apply(other.xy) / unit),
-        (np.full(n, 1 / n), np.full(m, 1 / m)),
-    )
-    plan = fgw.solve(Problem(*places, cost, *weights, alpha=0.01, mass=0.7), max_rounds=3).plan.tocoo()
-    rigid = fit(other.xy[plan.col], template.xy[plan.row], plan.data)
-    before, after = (points.nearest(template.xy, xy)[1][:, 0] for xy in (moved, rigid.apply(other.xy)))
-    gains = cost[before, np.arange(m)] - cost[after, np.arange(m)]
-    return rigid if gains.sum() > 2.5 * np.linalg.norm(gains) else move
 
 
 def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.csr_matrix:

@@ -57,7 +57,7 @@ def joint_features(
     """
 
     def prepare(side: int) -> tuple[Any, np.ndarray, np.ndarray]:
-        matrix = _stabilise(values[side]) if counts else values[side].astype(np.float32)
+        matrix = stabilise(values[side]) if counts else values[side].astype(np.float32)
         n = matrix.shape[0]
         labels = points.group(xy[side], min(_POOLS, max(n // 3, 8)), rounds=1)
         pools = group_sums(matrix, labels)
@@ -84,7 +84,7 @@ def joint_features(
     return [Sites(place, side) for place, side in zip(xy, softened, strict=True)]
 
 
-def _stabilise(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+def stabilise(counts: sparse.csr_matrix) -> sparse.csr_matrix:
     """Counts at one depth, logged so that only large ones are compressed."""
     totals = row_sums(counts)
     typical = np.median(totals[totals > 0]) if totals.any() else 1.0

@@ -10,6 +10,17 @@ from stkit.transport.transform import Transform
 
 
 @dataclass(frozen=True)
+class Slice:
+    """One slice's arrays."""
+
+    xy: np.ndarray
+    values: Any
+    is_counts: bool  # otherwise a representation, used as it is
+    weights: np.ndarray
+    um_per_unit: float = np.nan
+
+
+@dataclass(frozen=True)
 class Framed:
     """Positions in spacings, and expression and weights, with neighbours in neighbouring rows."""
 
@@ -20,8 +31,9 @@ class Framed:
     frame: Transform  # from the input's coordinates
 
     @classmethod
-    def of(cls, xy: np.ndarray, values: Any, weights: np.ndarray) -> "Framed":
+    def of(cls, side: Slice) -> "Framed":
         """The axes point at two outer spots, picked by a fingerprint of their expression."""
+        xy, values, weights = side.xy, side.values, side.weights
         middle, unit = xy.mean(axis=0), points.spacing(xy)
         centred = (xy - middle) / unit
         radii = np.hypot(*centred.T)

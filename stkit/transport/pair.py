@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from stkit.errors import InputError
-from stkit.transport import costs, fgw, geometry, points
+from stkit.transport import costs, fgw, geometry, points, spotwise
 from stkit.transport.features import Sites, joint_features
-from stkit.transport.frame import Framed
+from stkit.transport.frame import Framed, Slice
 from stkit.transport.overlap import Context, soft_plan
 from stkit.transport.prior import Prior
 from stkit.transport.problem import Problem
@@ -21,17 +21,6 @@ from stkit.transport.transform import Transform, procrustes
 
 CostName = Literal["kl", "gkl", "euclidean"]
 _TRUST = {"good": 1.0, "doubtful": 0.6, "no match": 0.0}
-
-
-@dataclass(frozen=True)
-class Slice:
-    """One slice's arrays."""
-
-    xy: np.ndarray
-    values: Any
-    is_counts: bool  # otherwise a representation, used as it is
-    weights: np.ndarray
-    um_per_unit: float = np.nan
 
 
 @dataclass(frozen=True)
@@ -119,7 +108,13 @@ def align(
     if start is not None:
         start = start[a.rows][:, b.rows]
         prior = replace(prior, start=_fit_to_plan(start, a.xy, b.xy, prior.mirror, given.scale))
-    registration = register(*sites, prior, warp=settings.warp, rng=np.random.default_rng(settings.rng))
+    registration = register(
+        *sites,
+        prior,
+        warp=settings.warp,
+        confirms=lambda pose: first.is_counts and spotwise.confirms(a, b, pose),
+        rng=np.random.default_rng(settings.rng),
+    )
     transform = registration.transform
 
     cost = expression_cost(a.values, b.values, settings.cost, counts=first.is_counts)
@@ -187,7 +182,7 @@ def expression_cost(a: Any, b: Any, name: CostName, *, counts: bool = True) -> c
 def _prepare(first: Slice, second: Slice) -> tuple[Framed, Framed, tuple[Sites, Sites]]:
     if first.is_counts != second.is_counts:
         raise InputError("One slice holds counts and the other transformed values. Give counts for both.")
-    a, b = spread(lambda side: Framed.of(side.xy, side.values, side.weights), (first, second))
+    a, b = spread(Framed.of, (first, second))
     sites = joint_features((a.xy, b.xy), (a.values, b.values), counts=first.is_counts)
     sites_a, sites_b = spread(Sites.reduced, sites)
     return a, b, (sites_a, sites_b)

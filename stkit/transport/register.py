@@ -1,5 +1,6 @@
 """Decide how one slice lies on another: its scale, pose and warp, and whether to believe them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,6 +30,7 @@ class Registration:
     ambiguous: bool
     rescaled: bool
     guided: bool
+    by_spots: bool  # single spots confirm a pose that the evidence does not
     best_information: float
     target: Target = field(repr=False)
 
@@ -37,6 +39,11 @@ class Registration:
         if self.evidence < pose.CHANCE:
             if self.guided:
                 return "doubtful", "The pose rests on the landmarks; expression does not confirm it."
+            if self.by_spots:
+                return (
+                    "doubtful",
+                    "Single spots agree at this pose, but the broader pattern is too faint to tell.",
+                )
             return "no match", "The slices agree no better than unrelated tissues do by chance."
         if self.target.information(transform) < 0.3 * self.best_information:
             return "doubtful", "Expression fits another pose much better than the one these settings give."
@@ -52,8 +59,16 @@ class Registration:
         return "good", "The slices agree far better than unrelated tissues do by chance."
 
 
-def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Generator) -> Registration:
-    """Find the transform of `b` onto `a`."""
+def register(
+    a: Sites,
+    b: Sites,
+    prior: Prior,
+    *,
+    warp: bool,
+    confirms: Callable[[Transform], bool],
+    rng: np.random.Generator,
+) -> Registration:
+    """Find the transform of `b` onto `a`. `confirms` is an independent test for a pose with too little evidence."""
     found, evidence = search_scales(a, b, prior, rng)
     starts = [
         start
@@ -70,7 +85,10 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
     best, rivals, ambiguous = fitted[0], fitted[1:], False
     fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
 
-    if evidence < pose.CHANCE:
+    by_spots = evidence < pose.CHANCE and not guides and confirms(starts[0])
+    if by_spots:
+        best = starts[0]
+    elif evidence < pose.CHANCE:
         best = guides[0] if guides else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
     else:
         if not guides:
@@ -95,7 +113,7 @@ def register(a: Sites, b: Sites, prior: Prior, *, warp: bool, rng: np.random.Gen
     rescaled = not np.isclose(best.scale, prior.given.scale, rtol=1e-6, atol=0)
     guided = prior.landmarks is not None
     return Registration(
-        best, rivals, evidence, ambiguous, rescaled, guided, coarse.information(unguided), coarse
+        best, rivals, evidence, ambiguous, rescaled, guided, by_spots, coarse.information(unguided), coarse
     )
 
 
