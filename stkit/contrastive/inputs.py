@@ -21,6 +21,7 @@ from stkit.transport.rows import log_normalize, row_sums, scale_rows
 from stkit.transport.threads import blocks
 
 _NEIGHBOURS = 6
+_WIDE = 8.5  # spots in a neighbourhood; more than a spot and the ring around it
 _FEWEST_COMPONENTS = 16
 _POOLED = 0.3  # weight of a spot's aligned partners against its own
 _MATCHED = 1500  # spots of a slice that are matched with as many from the others
@@ -38,6 +39,7 @@ class Inputs:
     usable: np.ndarray  # spots with enough genes to take part in the fit
     genes: np.ndarray
     neighbours: list[int]  # averaged in each slice
+    detail: np.ndarray | None = None  # what that averaging took from each spot, if it was wide
 
 
 def slice_numbers(slices: list[np.ndarray]) -> np.ndarray:
@@ -92,7 +94,7 @@ def prepare(
     # Scaling to 10,000 would turn shallow spots into all-or-nothing values.
     logged = scale_rows(counts, 3 * typical / np.maximum(totals, 1e-12)).log1p()
     genes, x, plain = spatial_components(logged, neighbours, slice_numbers(slices), usable, settings, rng)
-    sizes = []
+    sizes, detail = [], x.copy()
     for rows in slices:
         weights = np.minimum(totals[rows] / min(3 * typical, 150), 1) + 1e-3  # very shallow spots are noisy
         size, explained = best_size(xy[rows], plain[rows], weights, rng)
@@ -101,11 +103,14 @@ def prepare(
         # another cell type in the same region.
         sharpness = float(np.interp(explained, [0.25, 0.4], [0, 2]))
         x[rows] = smooth(xy[rows], x[rows], weights, sizes[-1], sharpness)
-    match_slices(x, [rows[usable[rows]] for rows in slices], slices, rng)
+    detail -= x
+    match_slices(x, detail, [rows[usable[rows]] for rows in slices], slices, rng)
     if couplings is not None:
         x = pool_couplings(x, couplings)
-    x = (x - x.mean(axis=0)) / np.float32(max(np.sqrt(x.var(axis=0).mean()), 1e-6))
-    return Inputs(x, x, xy, slices, usable, genes, sizes)
+    unit = np.float32(max(np.sqrt(x.var(axis=0).mean()), 1e-6))
+    x = (x - x.mean(axis=0)) / unit
+    wide = np.average(sizes, weights=[len(rows) for rows in slices]) > _WIDE
+    return Inputs(x, x, xy, slices, usable, genes, sizes, detail / unit if wide else None)
 
 
 def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes: int) -> np.ndarray:
@@ -166,11 +171,16 @@ def spatial_components(
 
 
 def match_slices(
-    x: np.ndarray, pools: list[np.ndarray], slices: list[np.ndarray], rng: np.random.Generator
+    x: np.ndarray,
+    detail: np.ndarray,
+    pools: list[np.ndarray],
+    slices: list[np.ndarray],
+    rng: np.random.Generator,
 ) -> None:
     """Move each slice, in place, by the affine map that takes it towards its mutual neighbours in the others.
 
     One map serves a whole slice, and unmatched spots have no say in it, so a region of its own stays apart.
+    `detail` is stretched alike.
     """
     for _ in range(3 * (len(slices) > 1)):
         for number, rows in enumerate(slices):
@@ -185,6 +195,7 @@ def match_slices(
             scatter += (_STIFFNESS * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
             stretch = 0.7 * np.linalg.solve(scatter, middle.T @ gap)  # damped, as the others move too
             x[rows] += (x[rows] - own[a].mean(axis=0)) @ stretch + gap.mean(axis=0)
+            detail[rows] += detail[rows] @ stretch
 
 
 def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:

@@ -39,11 +39,13 @@ def best_size(
     return _SIZES[np.argmax(explained)], float(max(explained) / ((x**2).sum() + 1e-12))
 
 
-def regional(xy: np.ndarray, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Smooth an embedding that follows space only loosely, as one of single cells does. Leave any other."""
+def regional(xy: np.ndarray, z: np.ndarray, rng: np.random.Generator, *, loose: bool = False) -> np.ndarray:
+    """Smooth an embedding that follows space only loosely, as one of single cells does, or is known to be `loose`."""
     weights = np.ones(len(z))
     size, explained = best_size(xy, z, weights, rng)
-    return smooth(xy, z, weights, size) if 0.02 + 10 / len(z) < explained < 0.9 else z
+    return (
+        smooth(xy, z, weights, size) if 0.02 + 10 / len(z) < explained and (loose or explained < 0.9) else z
+    )
 
 
 def smooth(xy: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, sharpness: float = 0) -> np.ndarray:

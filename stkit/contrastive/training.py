@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from stkit.contrastive import losses
 from stkit.contrastive.clustering import graph_clusters
-from stkit.contrastive.graph import communities, mutual_neighbours, sample, spatial_graph
+from stkit.contrastive.graph import GRAPH_SPOTS, communities, mutual_neighbours, sample, spatial_graph
 from stkit.contrastive.inputs import Inputs, slice_numbers
 from stkit.contrastive.network import Batch, Network
 from stkit.contrastive.settings import Settings
@@ -65,7 +65,13 @@ def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: 
                 else graph_clusters(points[rows], rng, k=10)
             )
         views = community_views(inputs.features, graph, inputs.slices, community)
-    return _Trainer(inputs, views, settings, rng, device).run()
+    result = _Trainer(inputs, views, settings, rng, device).run()
+    if inputs.detail is None:
+        return result
+    # Widely averaged spots are near copies of their neighbours, so each gets back a share of what is its own.
+    rows = sample(len(inputs.xy), GRAPH_SPOTS, rng)
+    slopes = np.linalg.lstsq(inputs.guide[rows], result.z[rows] - result.z.mean(axis=0), rcond=1e-4)[0]
+    return replace(result, z=result.z + inputs.detail @ np.float32(settings.detail_weight * slopes))
 
 
 class _Trainer:

@@ -187,7 +187,9 @@ def _with_label_key(adata: AnnData, options: Options) -> Options:
         label_key = None
     taken = {key: f"{key}_input" for key in (keys.DOMAIN, keys.CENTER_CLUSTER) if key in adata.obs}
     adata.obs = adata.obs.drop(columns=list(taken.values()), errors="ignore").rename(columns=taken)
-    for key in {keys.EMBEDDING, keys.UMAP} & set(adata.obsm):
+    for key in {keys.EMBEDDING, keys.EMBEDDING + keys.UNAVERAGED, keys.UMAP, keys.DECODER_CODE} & set(
+        adata.obsm
+    ):
         adata.obsm[f"{key}_input"] = adata.obsm.pop(key)
     return replace(options, label_key=taken.get(label_key or "", label_key))
 

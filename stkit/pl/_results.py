@@ -189,7 +189,7 @@ class Results:
     def denoiser(self, rows: np.ndarray) -> Callable[[str], np.ndarray]:
         """A function that gives a gene's denoised values at these spots, from the stored decoder."""
         self.need("decoder" in self.record, "denoised values", "denoise")
-        code = {"X_decoder": self.adata.obsm["X_decoder"][rows]}
+        code = {keys.DECODER_CODE: self.adata.obsm[keys.DECODER_CODE][rows]}
         part = AnnData(
             obs=self.adata.obs.iloc[rows, :0].set_axis(rows.astype(str)), obsm=code, uns=self.adata.uns
         )

@@ -14,7 +14,6 @@ from stkit.tl._embed import embed, embedding
 from stkit.transport.points import nearest
 from stkit.transport.threads import blocks
 
-CODE = "X_decoder"
 _DEFAULT_GENES = 3000
 _DEFAULT_VALUES = 2**29  # 2 GB
 _CHECKED_SPOTS = 4000
@@ -31,7 +30,7 @@ def fit_decoder(
 ) -> None:
     """Fit the decoder for all genes, into `uns["stkit"]["decoder"]` and `obsm["X_decoder"]`."""
     z, counts = embedding(adata, embedding_key, slice_key), pp.counts(adata, layer=layer, slice_key=slice_key)
-    fitted, adata.obsm[CODE] = decoder.fit_decoder(counts, z, np.random.default_rng(rng))
+    fitted, adata.obsm[keys.DECODER_CODE] = decoder.fit_decoder(counts, z, np.random.default_rng(rng))
     _access.record(adata)["decoder"] = asdict(fitted) | {"genes": adata.var_names.to_numpy(object)}
 
 
@@ -44,10 +43,10 @@ def _columns(names: pd.Index, genes: str | Sequence[str]) -> np.ndarray:
 def decode(adata: AnnData, genes: str | Sequence[str]) -> np.ndarray:
     """Denoised values, spots by `genes`, from the stored decoder. It fits nothing and needs no torch."""
     stored = adata.uns.get(keys.UNS, {}).get("decoder")
-    if stored is None or CODE not in adata.obsm:
+    if stored is None or keys.DECODER_CODE not in adata.obsm:
         raise InputError("These results hold no decoder. Run stkit.tl.fit_decoder or stkit.tl.denoise first.")
     fitted = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])
-    return fitted(np.asarray(adata.obsm[CODE]), _columns(pd.Index(stored["genes"]), genes))
+    return fitted(np.asarray(adata.obsm[keys.DECODER_CODE]), _columns(pd.Index(stored["genes"]), genes))
 
 
 def denoise(
@@ -78,8 +77,10 @@ def denoise(
         columns = _columns(adata.var_names, genes)
     fit_decoder(adata, embedding_key=embedding_key, layer=layer, slice_key=slice_key, rng=rng)
     stored = _access.record(adata)["decoder"]
-    values = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])(adata.obsm[CODE], columns)
-    obsm = {name: value.copy() for name, value in adata.obsm.items() if name != CODE}
+    values = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])(
+        adata.obsm[keys.DECODER_CODE], columns
+    )
+    obsm = {name: value.copy() for name, value in adata.obsm.items() if name != keys.DECODER_CODE}
     uns = {"log1p": {"base": None}, keys.UNS: {"denoised": True}}  # so that no verb takes these for counts
     return AnnData(values, obs=adata.obs.copy(), var=adata.var.iloc[columns].copy(), obsm=obsm, uns=uns)
 

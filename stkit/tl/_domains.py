@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
+from stkit.contrastive.borders import redraw
 from stkit.contrastive.clustering import graph_clusters, mixture_clusters
 from stkit.contrastive.smoothing import regional
 from stkit.errors import InputError
@@ -40,7 +41,8 @@ def domains(
         Of the graph methods, when `n_domains` is not given; 0.3 by default.
     spatial_key
         Where the embedding still varies from cell to cell, it is first averaged over neighbours in these
-        positions, so that domains are regions. None clusters it as it is.
+        positions, so that domains are regions, and their borders are then redrawn from each cell's own
+        expression. None clusters the embedding as it is.
 
     Notes
     -----
@@ -56,14 +58,20 @@ def domains(
         raise InputError(
             "`resolution` is a positive number for 'leiden' or 'louvain' without `n_domains`. Drop one."
         )
+    own = None
     if spatial_key and (spatial_key in adata.obsm or spatial_key != keys.SPATIAL):
         xy, z = _access.positions(adata, spatial_key, slice_key), z.copy()
-        for rows in _access.slice_rows(adata, slice_key).values():
-            z[rows] = regional(xy[rows], z[rows], np.random.default_rng(0))
+        slices = list(_access.slice_rows(adata, slice_key).values())
+        if embedding_key + keys.UNAVERAGED in adata.obsm:
+            own = _access.finite_rows(adata, embedding_key + keys.UNAVERAGED, slice_key)
+        for rows in slices:
+            z[rows] = regional(xy[rows], z[rows], np.random.default_rng(0), loose=own is not None)
     if method == "mixture":
         labels = mixture_clusters(z, random, n_domains)
     else:
         labels = graph_clusters(z, random, n_domains, method=method, resolution=resolution or 0.3)
+    if own is not None:
+        labels = redraw(xy, own, slices, labels)
     _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     if len(sizes) < (n_domains or 0):
         logging.getLogger(__name__).warning(

@@ -39,7 +39,8 @@ def embed(
 
     Notes
     -----
-    Writes `obsm[key_added]`, and how it was made in `uns["stkit"]["embeddings"][key_added]`.
+    Writes `obsm[key_added]`, and how it was made in `uns["stkit"]["embeddings"][key_added]`. Single cells and
+    shallow spots also get `obsm[key_added + "_unaveraged"]`, from which `domains` redraws its borders.
     """
     chosen = _access.lookup(PRESETS, preset, "The list of presets")
     for name in settings:
@@ -58,6 +59,9 @@ def embed(
     inputs = prepare(counts, xy, list(slices.values()), couplings, chosen, random)
     result = training.embed(inputs, chosen, random, device)
     adata.obsm[key_added] = result.z
+    adata.obsm.pop(key_added + keys.UNAVERAGED, None)
+    if inputs.detail is not None:
+        adata.obsm[key_added + keys.UNAVERAGED] = inputs.features + inputs.detail
     parameters = {
         name: list(value) if isinstance(value, tuple) else value for name, value in asdict(chosen).items()
     }

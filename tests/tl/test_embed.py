@@ -314,3 +314,11 @@ def test_dlpfc_layers_are_found_and_linked_in_order(data_dir):
     assert ari(adata) > 0.6
     tree = tl.paga(adata, "label").query("in_tree")
     assert list(tree["source"] + tree["target"]) == ["L1L2", "L2L3", "L3L4", "L4L5", "L5L6", "L6WM"]
+
+
+def test_baristaseq_layers_beat_neighbour_averaged_pca(data_dir):
+    adata = stkit.io.read_slices(sorted(data_dir.glob("visual_cortex/baristaseq_?.h5ad")))
+    tl.embed(adata)
+    tl.domains(adata, n_domains=6)
+    baseline = tl.benchmark(adata, max_spots=200).set_index("method")["ARI"]["Neighbour-averaged PCA"]
+    assert ari(adata) > baseline > 0.6
