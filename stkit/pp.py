@@ -11,6 +11,7 @@ from scipy import sparse
 
 from stkit import _access, keys
 from stkit.errors import InputError
+from stkit.transport.rows import log_normalize
 
 __all__ = [
     "counts",
@@ -135,15 +136,6 @@ def _share_of_multiples(levels: list[np.ndarray]) -> float:
             whole = (abs(ratios - ratios.round()) < 0.01) & (ratios > 0.5) & (ratios < 1e4)
             hits, tried = hits + whole.sum(axis=1).max(), tried + len(level) - 1
     return hits / tried if tried > 9 else 0.0
-
-
-def log_normalize(counts: sparse.csr_matrix) -> sparse.csr_matrix:
-    """log1p of counts per 10,000, as a new float32 CSR matrix. Empty spots stay empty."""
-    result = sparse.csr_matrix(counts, dtype=np.float32, copy=True)
-    totals = np.asarray(result.sum(axis=1)).ravel()
-    result.data *= np.repeat(1e4 / np.where(totals > 0, totals, 1), np.diff(result.indptr))
-    np.log1p(result.data, out=result.data)
-    return result
 
 
 def _depth(values: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:

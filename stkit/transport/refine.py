@@ -12,6 +12,7 @@ from stkit.transport.transform import Lattice, Transform, rotation
 
 # From stiff to soft, with the held-out gain, in standard errors, that each step needs. 4,000 is the usual one.
 _STIFFNESSES = {3e4: 0.0, 4e3: -1.5, 700: 3.5, 120: 3.0}
+_CROPPED_STIFFNESSES = {7e3: 0.0, 700: 4.5, 120: 3.0}
 _PATCH = 36  # sites in a patch that is held out, or tested, as one
 _FEW_SITES = 600
 _OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
@@ -104,10 +105,11 @@ def fit_pose(target: Target, pose: Transform, *, free_scale: bool = False, steps
     return _descend(target, no_basis, (pose, np.empty((2, 0))), 0.0, steps, free_scale)[0]
 
 
-def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
+def fit_warp(target: Target, fine: Target, pose: Transform, *, cropped: bool = False) -> Transform:
     """Add a warp, fitted on `target` and polished on `fine`, unless held-out patches of tissue speak against it.
 
-    Its stiffness is the usual one unless those patches clearly call for another.
+    Its stiffness is the usual one unless those patches clearly call for another. A `cropped` slice gets a firmer warp,
+    since it must reach far beyond the overlap, and more steps, since little stops its layers from sliding.
     """
     lattice = Lattice.around(target.xy)
     basis = lattice.basis(target.xy)
@@ -117,7 +119,7 @@ def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
     unbent = pose, np.zeros((2, basis.shape[1]))
     folds = [unbent, unbent]
     chosen, chosen_places, start = np.inf, target.xy, unbent
-    for stiffness, proof in _STIFFNESSES.items():
+    for stiffness, proof in (_CROPPED_STIFFNESSES if cropped else _STIFFNESSES).items():
         places = np.empty_like(target.xy)
         for number, held_out in enumerate((halves, ~halves)):
             kept = ~held_out | pinned
@@ -129,7 +131,7 @@ def fit_warp(target: Target, fine: Target, pose: Transform) -> Transform:
         if chosen < np.inf and target.improvement(chosen_places, places) < proof:
             break
         chosen, chosen_places, start = stiffness, places, folds[0]
-    fit = _descend(target, basis, start, chosen * len(target.xy) / len(fine.xy), 6)
+    fit = _descend(target, basis, start, chosen * len(target.xy) / len(fine.xy), 30 if cropped else 6)
     bent, weights = _descend(fine, lattice.basis(fine.xy), fit, chosen, 10)
     size = (basis @ weights.T).std(axis=0).max() * bent.scale / fine.width
     # Noise alone bends a little, and a small slice a lot, so those warps need proof. The test favours `pose`,

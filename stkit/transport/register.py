@@ -142,7 +142,7 @@ def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndar
     if fine.compare(rigid).cover.mean() < 0.78:
         # An edge that cuts across the other slice is smoothed from one side only, which would make layers slide.
         wide, fine = (Target.of(a, b, rigid.scale, times * fine.width, landmarks, 0.6) for times in (2, 1))
-        return fit_warp(wide, fine, fit_pose(wide, rigid))
+        return fit_warp(wide, fine, fit_pose(wide, rigid), cropped=True)
     return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid)
 
 

@@ -47,4 +47,5 @@ def log_normalize(counts: sparse.csr_matrix) -> sparse.csr_matrix:
     values = sparse.csr_matrix(counts, dtype=np.float32)
     totals = row_sums(values)
     scaled = scale_rows(values, 1e4 / np.where(totals > 0, totals, 1))
-    return with_data(values, np.log1p(scaled.data)).copy()
+    np.log1p(scaled.data, out=scaled.data)
+    return sparse.csr_matrix((scaled.data, values.indices.copy(), values.indptr.copy()), values.shape)
