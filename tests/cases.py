@@ -1,4 +1,4 @@
-"""Inputs that alignment tests and benchmarks share."""
+"""Inputs that tests and benchmarks share."""
 
 import numpy as np
 import pandas as pd
@@ -47,6 +47,19 @@ def stahl(data_dir):
 
 def her2(data_dir, patient):
     return [stkit.io.read_slice(path) for path in sorted(data_dir.glob(f"her2/{patient}?.tsv.gz"))]
+
+
+def tumours(data_dir):
+    return {"Ståhl": stahl(data_dir), "HER2 A": her2(data_dir, "A"), "HER2 G": her2(data_dir, "G")}
+
+
+def joined(slices):
+    return stkit.io.combine({side.obs["slice"].iloc[0]: side for side in slices})
+
+
+def sections(data_dir, pattern):
+    """The files that match, as one object with all their spots."""
+    return stkit.io.read_slices(sorted(data_dir.glob(pattern)))
 
 
 def baristaseq(data_dir):

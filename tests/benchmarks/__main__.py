@@ -1,30 +1,40 @@
-"""Print every figure of docs/benchmarks.md: python -m tests.benchmarks"""
+"""Print the figures of docs/benchmarks.md: python -m tests.benchmarks [TOPIC | TOPIC.PART]...
 
-import subprocess
+Each bench_TOPIC.py lists its PARTS. A part gets a scratch folder, and yields the rows of one table.
+"""
+
+import logging
 import sys
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-EMBEDDING = (
-    "dlpfc",
-    "pair",
-    "paper --seeds 0",
-    "cells",
-    "platforms",
-    "denoising",
-    "ablation",
-    "speed",
-    "scale",
-)
-SCRIPTS = (
-    "alignment_speed",
-    "alignment_quality",
-    "center",
-    *(f"embedding {part}" for part in EMBEDDING),
-    "readers",
-    "views",
-    "run",
-)
+import pandas as pd
 
-for script in SCRIPTS:
-    name, *arguments = script.split()
-    print(f"\n## {script}", flush=True)
-    subprocess.run([sys.executable, "-m", f"tests.benchmarks.bench_{name}", *arguments], check=True)
+TOPICS = [path.stem.removeprefix("bench_") for path in sorted(Path(__file__).parent.glob("bench_*.py"))]
+
+
+def cell(value):
+    if pd.isna(value):
+        return ""
+    return (
+        f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 3}f}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def show(rows):
+    table = pd.DataFrame(rows, dtype=object)
+    for line in (table.columns, ["---"] * table.shape[1], *table.to_numpy()):
+        print(f"| {' | '.join(map(cell, line))} |", flush=True)
+
+
+logging.disable(logging.WARNING)
+for wanted in sys.argv[1:] or TOPICS:
+    topic, _, chosen = wanted.partition(".")
+    parts = {part.__name__: part for part in import_module(f"tests.benchmarks.bench_{topic}").PARTS}
+    for name in [chosen] if chosen else parts:
+        print(f"\n### {topic}.{name}\n", flush=True)
+        with TemporaryDirectory() as scratch:
+            show(list(parts[name](Path(scratch))))

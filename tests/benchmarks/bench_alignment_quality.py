@@ -1,10 +1,6 @@
-"""Alignment quality on real and simulated data. Usage: python -m tests.benchmarks.bench_alignment_quality [PART...]"""
+"""Alignment quality on real and simulated data."""
 
-import logging
-import os
-import sys
 from itertools import pairwise, permutations, product
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,10 +8,10 @@ import pandas as pd
 import stkit
 from stkit.transport import points
 from tests import cases
+from tests.benchmarks.measure import DATA
 from tests.cases import PASTE, moved
 from tests.oracles import DenseProblem
 
-DATA = Path(os.environ["STKIT_DATA"])
 align_pair = stkit.tl.align_pair
 
 
@@ -29,7 +25,7 @@ def scores(a, b, seed, mirror=None, **options):
     return row | {"verdict": pair.verdict, "degrees": back.angle, "mirrored": back.mirrored}, pair
 
 
-def paste_dlpfc():
+def paste_dlpfc(_):
     for number, (a, b) in enumerate(pairwise(cases.dlpfc(DATA))):
         row, pair = scores(a, b, number, **PASTE)
         yield {
@@ -39,12 +35,8 @@ def paste_dlpfc():
         } | row
 
 
-def paste_small():
-    for name, series in {
-        "Ståhl": cases.stahl(DATA),
-        "A": cases.her2(DATA, "A"),
-        "G": cases.her2(DATA, "G"),
-    }.items():
+def paste_small(_):
+    for name, series in cases.tumours(DATA).items():
         for number, (a, b) in enumerate(pairwise(series)):
             problem = DenseProblem(a, b)
             ours, pot = (
@@ -59,7 +51,7 @@ def paste_small():
             }
 
 
-def simulation():
+def simulation(_):
     published = pd.read_csv(DATA / "stahl_breast/published_simulation_accuracy.csv")
     published = published.query("mode == 'pairwise'").set_index(["slice", "setting", "pseudocount"])[
         "accuracy"
@@ -78,7 +70,7 @@ def simulation():
         yield row | {"published": published[f"slice{number}", "alpha=0.1", pseudocount]}
 
 
-def default_dlpfc():
+def default_dlpfc(_):
     for number, (a, b) in enumerate(pairwise(cases.dlpfc(DATA))):
         row, pair = scores(a, b, number)
         same = a.obs["label"].to_numpy(str)[:, None] == b.obs["label"].to_numpy(str)
@@ -87,14 +79,14 @@ def default_dlpfc():
         yield {"pair": number + 1} | row | {f"Q{k + 1}": fifth.mean() for k, fifth in enumerate(fifths)}
 
 
-def crops():
+def crops(_):
     for number, (a, b) in enumerate(pairwise(cases.dlpfc(DATA))):
         whole, spacing = (
             align_pair(a, b).transform.apply(b.obsm["spatial"]),
             points.spacing(a.obsm["spatial"]),
         )
         errors, misses = [], []
-        for degrees in range(7, 360, 30):
+        for degrees in range(4, 360, 15):
             in_a, in_b = cases.opposite_crops(a, whole, degrees)
             posed = moved(b[in_b], degrees)[0]
             pair = align_pair(a[in_a], posed)
@@ -107,18 +99,19 @@ def crops():
             )
         yield {
             "pair": number + 1,
+            "over 1.5": sum(error > 1.5 for error in errors),
             "mean error": np.mean(errors),
             "worst": max(errors),
             "worst overlap error": max(misses),
         }
 
 
-def semi_synthetic():
+def semi_synthetic(_):
     for seed in range(5):
         yield {"seed": seed} | scores(*cases.semi_synthetic(DATA, seed), seed)[0]
 
 
-def baristaseq():
+def baristaseq(_):
     for (first, second), mirror in product(permutations(range(3), 2), (False, True)):
         slices = cases.baristaseq(DATA)
         yield {"pair": f"{first + 1}–{second + 1}", "given mirrored": mirror} | scores(
@@ -126,7 +119,7 @@ def baristaseq():
         )[0]
 
 
-def verdicts():
+def verdicts(_):
     patient_a, patient_g, cortex = cases.her2(DATA, "A"), cases.her2(DATA, "G"), cases.dlpfc(DATA)
     consecutive = [*pairwise(patient_a), *pairwise(patient_g)]
     others = [*pairwise(cortex), *pairwise(cases.stahl(DATA)), *pairwise(cases.baristaseq(DATA))]
@@ -146,7 +139,7 @@ def verdicts():
         yield {"pairs": name} | tally | {"least evidence": min(evidence), "most": max(evidence)}
 
 
-def series():
+def series(_):
     for seed, bend, ruined in product(range(2), (0.0, 0.04), (False, True)):
         slices = cases.simulated(n_slices=20, n_spots=1000, n_genes=200, bend=bend, rng=seed)
         if ruined:
@@ -164,6 +157,15 @@ def series():
         }
 
 
+def order_flags(_):
+    for size in (250, 1000):
+        slices, row = cases.simulated(n_slices=60, n_spots=size, n_genes=200), {"spots": size}
+        adata = cases.joined(slices)
+        stkit.tl.align(adata)
+        notes = adata.uns["stkit"]["alignment"]["slices"]["note"]
+        yield row | {"sections in order": len(slices), "flagged": notes.str.contains("order").sum()}
+
+
 PARTS = [
     paste_dlpfc,
     paste_small,
@@ -174,12 +176,5 @@ PARTS = [
     baristaseq,
     verdicts,
     series,
+    order_flags,
 ]
-
-if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    for part in PARTS:
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            print(
-                f"\n### {part.__name__}\n\n{pd.DataFrame(part()).round(4).to_string(index=False)}", flush=True
-            )

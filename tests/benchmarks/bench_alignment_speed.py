@@ -1,103 +1,61 @@
-"""Alignment speed beside paste-bio. Usage: python -m tests.benchmarks.bench_alignment_speed [PART...]"""
+"""Alignment speed beside paste-bio."""
 
-import json
-import logging
 import os
-import re
-import sys
-import time
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import anndata
-import pandas as pd
 
 import stkit
 from tests import cases
-from tests.benchmarks.measure import json_from, paste
+from tests.benchmarks.measure import DATA, fresh, paste, paste_on_dlpfc, peak_gb, saved, seconds
+
+MODES = {"PASTE's": cases.PASTE, "Defaults": {}}
 
 
-def worker(mode, repeats, *paths):
-    """In a fresh process: the first call, with imports, and the median of later ones."""
+def timed(paths, options, repeats=5, compiled_into=None):
+    """The first call, with imports, and the median of later ones."""
+    if compiled_into:
+        os.environ["NUMBA_CACHE_DIR"] = str(compiled_into)
     a, b = map(anndata.read_h5ad, paths)
-    seconds = []
-    for _ in range(1 + int(repeats)):
-        start = time.perf_counter()
-        pair = stkit.tl.align_pair(a, b, **cases.PASTE if mode == "paste" else {})
-        seconds.append(time.perf_counter() - start)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
-    print(
-        json.dumps(
-            {
-                "first": seconds[0],
-                "later": median(seconds[1:] or seconds),
-                "gb": peak,
-                "verdict": pair.verdict,
-            }
-        )
-    )
+    first, *later = (seconds(lambda: stkit.tl.align_pair(a, b, **options)) for _ in range(1 + repeats))
+    return {"Seconds": median(later or [first]), "First call": first, "Peak GB": peak_gb()}
 
 
-def ours(folder, a, b, mode, repeats=3):
-    return json_from(sys.executable, "-m", __spec__.name, "worker", mode, repeats, *save(folder, a, b))
-
-
-def save(folder, *slices):
-    for number, side in enumerate(slices):
-        stkit.io.save(side, folder / f"{number}.h5ad")
-    return [folder / f"{number}.h5ad" for number in range(len(slices))]
-
-
-def side_by_side(folder, name, slices, modes):
-    for number, (a, b) in enumerate(pairwise(slices), 1):
-        peer = paste("pair", *save(folder, a, b))
-        for mode in modes:
-            found = ours(folder, a, cases.moved(b, number)[0], mode)
-            row = {
-                "pair": f"{name} {number}",
-                "mode": mode,
-                "paste-bio s": peer["seconds"],
-                "paste-bio GB": peer["gb"],
-            }
-            yield (
-                row
-                | found
-                | {"ratio": peer["seconds"] / found["later"], "first ratio": peer["seconds"] / found["first"]}
-            )
+def beside(peer, found):
+    ratios = {
+        "Ratio": peer["seconds"] / found["Seconds"],
+        "First ratio": peer["seconds"] / found["First call"],
+    }
+    return {"paste-bio, s": peer["seconds"], "paste-bio, GB": peer["gb"]} | found | ratios
 
 
 def dlpfc(folder):
-    yield from side_by_side(
-        folder, "DLPFC", cases.dlpfc(Path(os.environ["STKIT_DATA"])), ("paste", "default")
-    )
+    for number, (a, b) in enumerate(pairwise(cases.dlpfc(DATA)), 1):
+        paths = saved(folder, [a, cases.moved(b, number)[0]])
+        for mode, options in MODES.items():
+            yield {"Pair": number, "Problem": mode} | beside(
+                paste_on_dlpfc(number), fresh(timed, paths, options)
+            )
+
+
+def compiling(folder):
+    paths = saved(folder, cases.dlpfc(DATA)[:2])
+    yield {"First call after installing, s": fresh(timed, paths, {}, 0, folder)["First call"]}
 
 
 def tumours(folder):
-    data = Path(os.environ["STKIT_DATA"])
-    for name, slices in {
-        "Ståhl": cases.stahl(data),
-        "A": cases.her2(data, "A"),
-        "G": cases.her2(data, "G"),
-    }.items():
-        yield from side_by_side(folder, name, slices, ("paste",))
+    for name, slices in cases.tumours(DATA).items():
+        for number, (a, b) in enumerate(pairwise(slices), 1):
+            peer = sorted((paste("pair", [a, b]) for _ in range(3)), key=lambda run: run["seconds"])[1]
+            found = fresh(timed, saved(folder, [a, cases.moved(b, number)[0]]), cases.PASTE)
+            yield {"Pair": f"{name} {number}"} | beside(peer, found)
 
 
 def cells(folder):
     for size in (10_000, 100_000, 1_000_000):
-        a, b = cases.simulated(n_spots=size, n_genes=300, cells=True, bend=0.02)
-        yield {"cells": a.n_obs} | ours(folder, a, b, "default", repeats=int(size < 1_000_000))
+        slices = cases.simulated(n_spots=size, n_genes=300, cells=True, bend=0.02)
+        yield {"Cells": slices[0].n_obs} | fresh(timed, saved(folder, slices), {}, int(size < 1_000_000))
 
 
-if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    if sys.argv[1:2] == ["worker"]:
-        sys.exit(worker(*sys.argv[2:]))
-    for part in (dlpfc, tumours, cells):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            with TemporaryDirectory() as scratch:
-                print(
-                    f"\n### {part.__name__}\n\n{pd.DataFrame(part(Path(scratch))).round(2).to_string(index=False)}",
-                    flush=True,
-                )
+PARTS = [dlpfc, compiling, tumours, cells]

@@ -1,13 +1,4 @@
-"""Quality, ablation and speed of the embedding, as Markdown tables. Data come from $STKIT_DATA.
-
-python tests/benchmarks/bench_embedding.py {dlpfc,pair,paper,cells,platforms,denoising,ablation,speed,scale}
-"""
-
-import argparse
-import os
-import resource
-import time
-from pathlib import Path
+"""Quality, ablation and speed of the embedding."""
 
 import anndata
 import numpy as np
@@ -19,9 +10,11 @@ from sklearn.utils.extmath import randomized_svd
 
 from stkit import datasets, io, pp, tl
 from stkit.transport.points import averager
+from tests import cases
+from tests.benchmarks.measure import DATA, fresh, paste_on_dlpfc, peak_gb, seconds
 
-DATA = Path(os.environ.get("STKIT_DATA", "."))
-BARISTA = ["baristaseq_1", "baristaseq_2", "baristaseq_3"]
+SEEDS = range(5)
+PAIR, BARISTA = "dlpfc/15167[45].h5ad", "visual_cortex/baristaseq_?.h5ad"
 STARMAP_LAYERS = {"L1": "I", "L2/3": "II/III", "L4": "IV", "L5": "V", "L6": "VI", "cc": "wm"}
 ABLATIONS = {
     "Defaults": {},
@@ -34,42 +27,30 @@ ABLATIONS = {
 }
 
 
-def read(folder, names):
-    return io.read_slices([DATA / folder / f"{name}.h5ad" for name in names])
-
-
-def dlpfc(names=range(151673, 151677), aligned=False):
-    adata = read("dlpfc", names)
-    if aligned:
-        tl.align(adata)
+def aligned(adata):
+    tl.align(adata)
     return adata
 
 
-def show(title, rows):
-    """Print {row name: one dict of figures for each seed} as the mean, with the worst in brackets."""
-    columns = list(dict.fromkeys(name for runs in rows.values() for name in runs[0]))
-    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    for name, runs in rows.items():
-        table = pd.DataFrame(runs).reindex(columns=columns)
-        cells = [
-            f"{v.mean():.3f}" + f" ({v.min():.3f})" * (len(v) > 1) if v.notna().any() else ""
-            for _, v in table.items()
-        ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def summary(runs):
+    """The mean of each figure over seeds, with the lowest in brackets."""
+    return {
+        name: f"{v.mean():.3f}" + f" ({v.min():.3f})" * (len(v) > 1) for name, v in pd.DataFrame(runs).items()
+    }
 
 
-def fit(adata, seeds, extra=lambda adata: {}, max_spots=10_000, **settings):
+def fit(adata, extra=lambda adata: {}, max_spots=12_000, seeds=SEEDS, **settings):
     runs = []
     for seed in seeds:
         tl.embed(adata, rng=seed, **settings)
         tl.domains(adata, n_domains=adata.obs["label"].nunique(), rng=seed)
         runs.append(dict(tl.integration_scores(adata, max_spots=max_spots).to_numpy()) | extra(adata))
-    return runs
+    return summary(runs)
 
 
-def baselines(adata):
-    table = tl.benchmark(adata, max_spots=12_000).set_index("method").drop("stkit")
-    return {name: [row.to_dict()] for name, row in table.iterrows()}
+def with_baselines(name, adata, **options):
+    yield {"Data": name, "method": "stkit"} | fit(adata, **options)
+    yield from tl.benchmark(adata, max_spots=12_000).query("method != 'stkit'").to_dict("records")
 
 
 def layers_in_order(adata):
@@ -99,24 +80,16 @@ def binned(adata, width):
     return spots
 
 
-def bench_dlpfc(seeds):
-    adata = dlpfc(aligned=True)
-    options = {"Aligned": True, "Not aligned": False}
-    show(
-        "Four sections",
-        {n: fit(adata, seeds, layers_in_order, 3000, use_alignment=use) for n, use in options.items()},
-    )
+def dlpfc(_):
+    adata = aligned(cases.sections(DATA, "dlpfc/*.h5ad"))
+    for use in (True, False):
+        yield {"Aligned": use} | fit(adata, layers_in_order, 3000, use_alignment=use)
 
 
-def bench_pair(seeds):
-    adata = dlpfc([151674, 151675], aligned=True)
-    show(
-        "151674 with 151675",
-        {
-            "Aligned": fit(adata, seeds, plain_mixture),
-            "Not aligned": fit(adata, seeds, plain_mixture, use_alignment=False),
-        },
-    )
+def pair(_):
+    adata = aligned(cases.sections(DATA, PAIR))
+    for use in (True, False):
+        yield {"Aligned": use} | fit(adata, plain_mixture, use_alignment=use)
 
 
 def plain_mixture(adata):
@@ -127,34 +100,31 @@ def plain_mixture(adata):
     return {"ARI, plain mixture": np.mean(scores)}
 
 
-def bench_paper(seeds):
-    runs = fit(dlpfc([151674, 151675]), seeds, plain_mixture, preset="paper")
-    show("151674 with 151675", {"Paper's preset": runs})
+def paper(_):
+    yield fit(cases.sections(DATA, PAIR), plain_mixture, seeds=[0], preset="paper")
 
 
-def bench_cells(seeds):
-    for title, adata in {
-        "BaristaSeq": read("visual_cortex", BARISTA),
-        "STARmap": read("visual_cortex", ["starmap"]),
-        "seqFISH embryos": read("seqfish_embryo", ["embryo1", "embryo2", "embryo3"]),
-    }.items():
-        show(title, {"stkit": fit(adata, seeds, max_spots=12_000)} | baselines(adata))
-
-
-def bench_platforms(seeds):
-    slices = {
-        name: anndata.read_h5ad(DATA / "visual_cortex" / f"{name}.h5ad") for name in [*BARISTA, "starmap"]
+def cells(_):
+    patterns = {
+        "BaristaSeq": BARISTA,
+        "STARmap": "visual_cortex/starmap.h5ad",
+        "seqFISH": "seqfish_embryo/*.h5ad",
     }
+    for name, pattern in patterns.items():
+        yield from with_baselines(name, cases.sections(DATA, pattern))
+
+
+def platforms(_):
+    first, second, third = cases.baristaseq(DATA)
+    starmap = io.read_slice(DATA / "visual_cortex/starmap.h5ad")
     layers = {name: f"VISp_{layer}" for name, layer in STARMAP_LAYERS.items()}
-    slices["starmap"].obs["label"] = slices["starmap"].obs["label"].cat.rename_categories(layers)
-    slices["spots"] = binned(slices["baristaseq_2"], 55)
-    for title, names in {
-        "BaristaSeq 2 with STARmap": ["baristaseq_2", "starmap"],
-        "All BaristaSeq with STARmap": [*BARISTA, "starmap"],
-        "Cells with 55 µm spots": ["baristaseq_1", "baristaseq_3", "spots"],
+    starmap.obs["label"] = starmap.obs["label"].cat.rename_categories(layers)
+    for name, slices in {
+        "BaristaSeq 2 with STARmap": [second, starmap],
+        "All BaristaSeq with STARmap": [first, second, third, starmap],
+        "Cells with 55 µm spots": [first, third, binned(second, 55)],
     }.items():
-        adata = io.combine({name: slices[name] for name in names})
-        show(title, {"stkit": fit(adata, seeds, transfer)} | baselines(adata))
+        yield from with_baselines(name, io.combine(dict(enumerate(slices))), extra=transfer)
 
 
 def held_out_errors(adata, seed):
@@ -176,56 +146,49 @@ def held_out_errors(adata, seed):
     return errors | {"Lead over the better, %": 100 * (1 - errors["stkit"] / min(list(errors.values())[1:]))}
 
 
-def bench_denoising(seeds):
-    def her2(names):
-        places = [DATA / "her2" / f"{name}_selection.tsv" for name in names]
-        return io.read_slices([DATA / "her2" / f"{name}.tsv.gz" for name in names], coordinates=places)
-
-    data = {
-        "DLPFC": dlpfc(),
-        "HER2 A": her2([f"A{n + 1}" for n in range(6)]),
-        "HER2 G": her2(["G1", "G2", "G3"]),
+def denoising(_):
+    patterns = {
+        "DLPFC": "dlpfc/*.h5ad",
+        "HER2 A": "her2/A?.tsv.gz",
+        "HER2 G": "her2/G?.tsv.gz",
+        "BaristaSeq": BARISTA,
     }
-    data["BaristaSeq"] = read("visual_cortex", BARISTA)
-    show(
-        "Mean squared error",
-        {name: [held_out_errors(adata, seed) for seed in seeds] for name, adata in data.items()},
-    )
+    for name, pattern in patterns.items():
+        adata = cases.sections(DATA, pattern)
+        yield {"Data": name} | summary([held_out_errors(adata, seed) for seed in SEEDS])
 
 
-def bench_ablation(seeds):
-    shallow = datasets.layered_tissue(depth=40)
-    tl.align(shallow)
-    for title, adata in {"DLPFC": dlpfc(aligned=True), "Simulated, 40 counts a spot": shallow}.items():
-        show(title, {name: fit(adata, seeds, max_spots=3000, **change) for name, change in ABLATIONS.items()})
+def ablation(_):
+    for name, adata in {
+        "DLPFC": aligned(cases.sections(DATA, "dlpfc/*.h5ad")),
+        "Simulated, 40 counts a spot": aligned(datasets.layered_tissue(depth=40)),
+    }.items():
+        for change, settings in ABLATIONS.items():
+            yield {"Data": name, "Change": change} | fit(adata, max_spots=3000, **settings)
 
 
-def bench_speed(seeds):
-    adata, start = dlpfc([151674, 151675]), time.perf_counter()
-    tl.embed(adata)
-    show("First call, with imports", {"151674 with 151675": [{"Seconds": time.perf_counter() - start}]})
+def on_the_pair():
+    adata = cases.sections(DATA, PAIR)
+    return seconds(lambda: tl.embed(adata))
 
 
-def bench_scale(seeds):
-    rows = {}
+def speed(_):
+    found, peer = fresh(on_the_pair), paste_on_dlpfc(1)["seconds"]
+    yield {"First call, s": found, "paste-bio's first pair, s": peer, "Share": found / peer}
+
+
+def on_cells(count):
     tl.embed(datasets.layered_tissue(n_spots=100), steps=1)  # imports are not part of the ratio
-    for n in (100_000, 1_000_000):
-        adata = datasets.layered_tissue(n_spots=n // 4, n_genes=300, cells=True)
-        start = time.perf_counter()
-        tl.embed(adata)
-        tl.domains(adata, n_domains=6)
-        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        ari = dict(tl.integration_scores(adata, max_spots=100).to_numpy())["ARI"]
-        rows[f"{adata.n_obs:,}"] = [{"Seconds": seconds, "Peak GB": peak, "ARI": ari}]
-    show("Cells, 300 genes", rows)
-
-
-if __name__ == "__main__":
-    benches = {
-        name.removeprefix("bench_"): run for name, run in globals().items() if name.startswith("bench_")
+    adata = datasets.layered_tissue(n_spots=count // 4, n_genes=300, cells=True)
+    row = {
+        "Cells": adata.n_obs,
+        "Seconds": seconds(tl.embed, adata) + seconds(tl.domains, adata, n_domains=6),
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bench", choices=benches)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    arguments = parser.parse_args()
-    benches[arguments.bench](arguments.seeds)
+    return row | {"Peak GB": peak_gb(), "ARI": adjusted_rand_score(adata.obs["label"], adata.obs["domain"])}
+
+
+def scale(_):
+    return [fresh(on_cells, count) for count in (100_000, 1_000_000)]
+
+
+PARTS = [dlpfc, pair, paper, cells, platforms, denoising, ablation, speed, scale]

@@ -1,16 +1,10 @@
-"""Readers against the libraries' own, on simulated files of realistic size.
-
-Usage: python tests/benchmarks/bench_readers.py [peers] [tables] [limits]
-"""
+"""Readers against the libraries' own, on simulated files of realistic size."""
 
 import gzip
 import json
-import subprocess
-import sys
+import resource
 import time
-import warnings
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import partial
 
 import anndata
 import h5py
@@ -20,22 +14,10 @@ from PIL import Image
 from scipy import sparse
 from scipy.io import mmwrite
 
-from stkit import io
+from stkit import InputError, io
+from tests.benchmarks.measure import fresh, peak_gb, seconds
 
 RNG = np.random.default_rng(0)
-# Reads a path in a fresh process, under an optional cap on its address space
-CHILD = """
-import resource, sys, time, stkit.io
-peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1e3
-if len(sys.argv) > 2:
-    resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[2]), resource.RLIM_INFINITY))
-before, start = peak(), time.perf_counter()
-try:
-    outcome = f"{stkit.io.read_slice(sys.argv[1]).X.nnz:,}"
-except stkit.InputError as error:
-    outcome = str(error).removeprefix(sys.argv[1]).split(". ")[0]
-print(f"{time.perf_counter() - start:.2f} | {peak() - before:.0f} | {outcome}")
-"""
 
 
 def counts(spots, genes, density):
@@ -81,7 +63,7 @@ def positions(folder, barcodes):
     return table.assign(**{name: RNG.integers(0, 9999, len(barcodes)) for name in names})
 
 
-def cases(root):
+def formats(root):
     """Each format's name, its path, and the library calls that read the same."""
     import scanpy
     import squidpy
@@ -157,37 +139,37 @@ def cases(root):
     yield "ST table, 600 × 15,000", path, "anndata.io.read_csv", lambda: anndata.io.read_csv(path)
 
 
-def best(call, *arguments):
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        call(*arguments)
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
 def peers(root):
-    print(
-        "| Format | Library reader | Its seconds | read_slice | Ratio | Hashing |\n|---|---|---|---|---|---|"
-    )
-    for name, path, peer, call in cases(root):
-        theirs, ours, digest = best(call), best(io.read_slice, path), best(io.sources(path)[0].digest)
-        print(f"| {name} | {peer} | {theirs:.3f} | {ours:.3f} | {ours / theirs:.2f} | {digest:.3f} |")
+    for name, path, peer, call in formats(root):
+        calls = call, partial(io.read_slice, path), partial(io.read_slices, [path])
+        theirs, one, several = (min(seconds(work) for _ in range(5)) for work in calls)
+        yield {
+            "Format": name,
+            "Library reader": peer,
+            "Its seconds": theirs,
+            "read_slice, ratio": one / theirs,
+            "read_slices, ratio": several / theirs,
+        }
 
 
-def child(*arguments):
-    return subprocess.check_output([sys.executable, "-c", CHILD, *map(str, arguments)], text=True).strip()
+def attempt(path, cap=resource.RLIM_INFINITY):
+    """Read under a cap on the address space."""
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
+    before, start = peak_gb(), time.perf_counter()
+    try:
+        outcome = f"{io.read_slice(path).X.nnz:,} non-zeros"
+    except InputError as error:
+        outcome = str(error).removeprefix(str(path)).split(". ")[0]
+    return {"Seconds": time.perf_counter() - start, "Added GB": peak_gb() - before, "Outcome": outcome}
 
 
 def tables(root):
-    print("| Table | Dense MB | Seconds | Added MB | Non-zeros |\n|---|---|---|---|---|")
     for spots in (4_000, 20_000, 40_000):
         path = write_table(root / "table.csv", [f"{n}x1" for n in range(spots)], 20_000, 0.05)
-        print(f"| {spots:,} × 20,000 | {spots * 20_000 * 4 / 1e6:,.0f} | {child(path)} |")
+        yield {"Table": f"{spots:,} × 20,000", "Dense GB": spots * 20_000 * 4 / 2**30} | fresh(attempt, path)
 
 
 def limits(root):
-    print("| Input, under a 3 GB cap | Seconds | Added MB | Refusal |\n|---|---|---|---|")
     for name, spots, stored in (
         ("30 million spots", 30_000_000, 1),
         ("a billion non-zeros", 1_000_000, 10**9),
@@ -196,13 +178,7 @@ def limits(root):
             file.create_group("obs")
             file.create_dataset("X/data", (stored,), "f4", chunks=True)
             file["X"].attrs["shape"] = spots, 20_000
-        print(f"| h5ad with {name} | {child(path, 3 * 10**9)} |")
+        yield {"h5ad, under a 3 GB cap": name} | fresh(attempt, path, 3 * 10**9)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    for part in (peers, tables, limits):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            with TemporaryDirectory() as folder:
-                part(Path(folder))
-            print()
+PARTS = [peers, tables, limits]

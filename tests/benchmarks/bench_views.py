@@ -1,30 +1,19 @@
-"""Size and time of the report, time to switch gene in a browser, and the memory of ten visitors.
+"""Size and time of the report, time to switch gene in a browser, and the memory of ten visitors."""
 
-Usage: python tests/benchmarks/bench_views.py [prepare] [reports] [dashboards] [--work FOLDER]
-
-`prepare` runs DLPFC from $STKIT_DATA into FOLDER/dlpfc, and makes FOLDER/million by repeating a run on 10,000
-simulated cells a hundred times with jitter. A folder that exists is used as it is: it can be a real run.
-"""
-
-import argparse
-import os
 import shutil
 import socket
 import subprocess
 import sys
-import time
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import anndata
 import numpy as np
-import pandas as pd
 import psutil
 from playwright.sync_api import sync_playwright
 from scipy import sparse
 
 from stkit import datasets, io, report
 from stkit.pipeline import Options, run
+from tests.benchmarks.measure import DATA, saved, seconds
 
 COPIES = 100
 FIGURES = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
@@ -50,27 +39,16 @@ def enlarged(small):
     return large
 
 
-def prepare(work):
+def prepared(work):
+    """A run on DLPFC, and one on 10,000 simulated cells that is repeated a hundred times with jitter."""
     options = Options(template=None, n_domains=7)
-    if not (work / "dlpfc").exists():
-        run(
-            io.sources(sorted(Path(os.environ["STKIT_DATA"], "dlpfc").glob("*.h5ad"))),
-            work / "dlpfc",
-            options,
-        )
-    if not (work / "million").exists():
-        tissue = datasets.layered_tissue(n_slices=2, n_spots=5050, n_genes=300, cells=True, bend=0.03)
-        io.save(tissue, work / "cells.h5ad")
-        small = run(io.sources([work / "cells.h5ad"]), work / "cells", options)
-        for name in ("results.h5ad", "center.h5ad"):
-            io.save(enlarged(io.load(small / name)), work / "million" / name)
-        shutil.copy(small / "metrics.csv", work / "million")
-
-
-def reports(folder):
-    start = time.perf_counter()
-    size = report.build(folder).stat().st_size / 1e6
-    return {"report (MB)": f"{size:.1f}", "to build (s)": f"{time.perf_counter() - start:.1f}"}
+    yield run(io.sources(sorted(DATA.glob("dlpfc/*.h5ad"))), work / "dlpfc", options)
+    tissue = datasets.layered_tissue(n_slices=2, n_spots=5050, n_genes=300, cells=True, bend=0.03)
+    small = run(io.sources(saved(work, [tissue])), work / "cells", options)
+    for name in ("results.h5ad", "center.h5ad"):
+        io.save(enlarged(io.load(small / name)), work / "million" / name)
+    shutil.copy(small / "metrics.csv", work / "million")
+    yield work / "million"
 
 
 def dashboards(folder):
@@ -94,24 +72,13 @@ def dashboards(folder):
                 memory.append(server.memory_info().rss / 1e6)
     finally:
         server.terminate()
-    return {
-        "switch gene, median of 11 (s)": f"{np.median(times):.2f}",
-        "server, 1 visitor (MB)": f"{memory[0]:,.0f}",
-        "server, 10 visitors (MB)": f"{memory[-1]:,.0f}",
-    }
+    return {"Switch gene, s": np.median(times), "1 visitor, MB": memory[0], "10 visitors, MB": memory[-1]}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["prepare", "reports", "dashboards"])
-    parser.add_argument("--work", type=Path)
-    arguments = parser.parse_args()
-    with TemporaryDirectory() as scratch:
-        work = arguments.work or Path(scratch)
-        if "prepare" in arguments.parts:
-            prepare(work)
-        for measure in (part for part in (reports, dashboards) if part.__name__ in arguments.parts):
-            table = pd.DataFrame({"result": name} | measure(work / name) for name in ("dlpfc", "million"))
-            for row in (table.columns, ["---"] * table.shape[1], *table.to_numpy()):
-                print("|", " | ".join(row), "|")
-            print()
+def pages(work):
+    for folder in prepared(work):
+        row = {"Result": folder.name, "Report, s": seconds(report.build, folder)}
+        yield row | {"Report, MB": (folder / "report.html").stat().st_size / 1e6} | dashboards(folder)
+
+
+PARTS = [pages]
