@@ -186,4 +186,6 @@ def _export(arguments: argparse.Namespace) -> None:
     """Write coordinates, matches and domains as CSV, with files for Loupe Browser."""
     if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
         raise InputError(f"{arguments.out} is in use. Name a new or empty folder.")
-    print(*stkit.io.export_csv(stkit.io.load(arguments.folder / "results.h5ad"), arguments.out), sep="\n")
+    print(
+        *stkit.io.export_csv(stkit.io.load(stkit.io.results_file(arguments.folder)), arguments.out), sep="\n"
+    )

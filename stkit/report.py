@@ -55,10 +55,7 @@ def build(
     The HTML file. The executed notebook is beside it. If the template fails, neither is touched.
     """
     folder, path = Path(folder), find_template(template)
-    if not (folder / "results.h5ad").is_file():
-        raise InputError(
-            f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
-        )
+    io.results_file(folder)
     notebook = _execute(path, check_parameters(path, parameters or {}), folder)
     for cell in notebook.cells:  # warnings and progress bars quote paths of this machine
         if cell.cell_type == "code":

@@ -18,7 +18,7 @@ from typing import Any
 import panel as pn
 import psutil
 
-from stkit import _access, pl
+from stkit import _access, io, pl
 from stkit._shipped import DASHBOARDS
 from stkit.errors import InputError
 
@@ -145,7 +145,7 @@ def _datasets(folders: Folders) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for given in [folders] if isinstance(folders, str | Path) else folders:
         inside = [] if Path(given, "results.h5ad").is_file() else sorted(Path(given).glob("*/results.h5ad"))
-        for folder in (path.resolve().parent for path in inside or [pl.results_file(given)]):
+        for folder in (path.resolve().parent for path in inside or [io.results_file(given)]):
             if folder not in found.values():
                 found[f"{folder.name} ({len(found) + 1})" if folder.name in found else folder.name] = folder
     if not found:

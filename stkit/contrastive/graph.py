@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.spatial import Delaunay, KDTree
 
 from stkit.transport.points import nearest
+from stkit.transport.threads import spread
 
 GRAPH_SPOTS = 20_000  # neighbour graphs in an embedding are built on at most this many spots
 
@@ -71,7 +72,7 @@ def alpha_edges(xy: np.ndarray) -> np.ndarray:
 
 def spatial_graph(xy: np.ndarray, slices: list[np.ndarray]) -> sparse.csr_matrix:
     """Symmetric adjacency of every slice's alpha complex. No edge joins two slices."""
-    start, end = np.hstack([rows[alpha_edges(xy[rows])] for rows in slices])
+    start, end = np.hstack(spread(lambda rows: rows[alpha_edges(xy[rows])], slices))
     upper = sparse.csr_matrix((np.ones(len(start), np.float32), (start, end)), shape=(len(xy), len(xy)))
     return upper + upper.T
 

@@ -7,7 +7,7 @@ from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
 from stkit.io._source import Source, read_sheet, read_slice, read_slices, sources
 from stkit.io._spatialdata import to_spatialdata
-from stkit.io._store import FORMAT_VERSION, load, save, write_csv
+from stkit.io._store import FORMAT_VERSION, load, results_file, save, write_csv
 
 __all__ = [
     "FORMAT_VERSION",
@@ -24,6 +24,7 @@ __all__ = [
     "read_sheet",
     "read_slice",
     "read_slices",
+    "results_file",
     "save",
     "sources",
     "tissue_image",

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -24,6 +25,7 @@ from stkit.io._images import library, library_key
 from stkit.io._join import read_labels
 from stkit.io._limits import check_size
 from stkit.io._locate import default_name, locate
+from stkit.io._store import file_hash
 from stkit.io._text import MISSING, PathLike, logger, numbers, plain, read_table, reading
 
 _SLICE_COLUMNS = (keys.SLICE, "library_id", "slice_id", "section", "sample", "sample_id", "batch")
@@ -70,13 +72,20 @@ class Source:
         digests = []
         for _, path in sorted(self.files().items()):
             for file in sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]:
-                with reading(path, "a file"), file.open("rb") as stream:
-                    digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+                try:
+                    digests.append(file_hash(file))
+                except OSError as error:
+                    raise InputError(f"{file} cannot be read: {error.strerror}. Check the file.") from error
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def read(self) -> AnnData:
         """This slice alone, with its name, units and sheet columns in `obs`."""
-        return self._annotate(self._read_file(), self.digest())
+        return self._annotate(*self._read_and_hash())
+
+    def _read_and_hash(self) -> tuple[AnnData, str]:
+        with ThreadPoolExecutor(1) as beside:
+            digest = beside.submit(self.digest)
+            return self._read_file(), digest.result()
 
     def _locate(self) -> tuple[str, dict[str, Path]]:
         with reading(self.path, "a slice"):
@@ -289,7 +298,7 @@ def read_slices(
     slices, last = {}, None
     for source in items:
         if not source.part or last != (source.path, source.coordinates, source.labels):
-            whole, digest = source._read_file(), source.digest()
+            whole, digest = source._read_and_hash()
         last = (source.path, source.coordinates, source.labels) if source.part else None
         slices[source.name] = source._annotate(whole, digest)
     return combine(slices)

@@ -1,5 +1,6 @@
 """The stored format, and tables for spreadsheets."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -72,6 +73,22 @@ def load(path: PathLike) -> AnnData:
         return anndata.read_h5ad(path)
 
 
+def file_hash(path: Path) -> str:
+    """SHA-256 of a file."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def results_file(folder: PathLike) -> Path:
+    """A run's `results.h5ad`, or an error if the folder has none."""
+    path = Path(folder, "results.h5ad")
+    if not path.is_file():
+        raise InputError(
+            f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
+        )
+    return path
+
+
 def write_csv(frame: pd.DataFrame, path: PathLike, *, index: bool = False) -> None:
     """Write a table whole or not at all. Text that a spreadsheet would run gets a leading apostrophe."""
 
@@ -81,7 +98,9 @@ def write_csv(frame: pd.DataFrame, path: PathLike, *, index: bool = False) -> No
 
     frame = frame.reset_index() if index else frame.copy(deep=False)
     for number, (_, column) in enumerate(frame.items()):
-        if not pd.api.types.is_numeric_dtype(column):
+        if not pd.api.types.is_numeric_dtype(column) and any(
+            inert(value) is not value for value in column.unique()
+        ):
             frame.isetitem(number, column.astype(object).map(inert))
     with atomic(path) as temporary:
         frame.rename(columns=inert).to_csv(temporary, index=False)

@@ -13,12 +13,13 @@ from anndata import AnnData
 
 from stkit import _access, datasets, io, keys, report, tl
 from stkit.errors import InputError, SolverError
+from stkit.io._store import file_hash
 from stkit.pipeline import _tables
 from stkit.pipeline._options import STEPS, Options
 from stkit.pipeline._slices import Slices
 from stkit.pipeline._steps import PLAN, Skip, Step
 from stkit.pipeline._workers import Pool, connect, in_process, resumable
-from stkit.pipeline._workspace import Workspace, file_hash, fingerprint, keep, recall, versions
+from stkit.pipeline._workspace import Workspace, fingerprint, keep, recall, versions
 from stkit.tl._align import align_loaded
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport.pair import Settings
@@ -98,11 +99,7 @@ def rebuild_report(
     folder: str | Path, *, template: str | Path = "dataset", parameters: Mapping[str, Any] | None = None
 ) -> Path:
     """`report.build` in a run's folder, under its lock and without replacing anyone else's files."""
-    folder = Path(folder)
-    if not (folder / "results.h5ad").is_file():
-        raise InputError(
-            f"{folder} holds no results.h5ad. Name a folder that `stkit run` or `stkit demo` wrote."
-        )
+    folder = io.results_file(folder).parent
     stem = "report" if template == "dataset" else f"report_{report.find_template(template).stem}"
     with Workspace.open(folder) as workspace, workspace.writing("", f"{stem}.ipynb", f"{stem}.html"):
         return report.build(folder, template=template, parameters=parameters, name=stem)

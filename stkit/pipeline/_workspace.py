@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 import stkit
 from stkit import io
 from stkit.errors import InputError
+from stkit.io._store import file_hash
 
 _LIBRARIES = (
     "anndata",
@@ -43,12 +44,6 @@ def versions() -> dict[str, str]:
 @cache
 def _code() -> list[Any]:
     return [versions(), [file_hash(path) for path in sorted(Path(stkit.__file__).parent.rglob("*.py"))]]
-
-
-def file_hash(path: Path) -> str:
-    """SHA-256 of a file."""
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def fingerprint(*inputs: Any) -> str:

@@ -4,7 +4,7 @@ from stkit.pl import page, sections
 from stkit.pl._charts import bars, composition, curve, paga, sankey, violins
 from stkit.pl._dots import Frame, tile
 from stkit.pl._pair import Pair, plan
-from stkit.pl._results import Results, read_scores, results_file
+from stkit.pl._results import Results, read_scores
 from stkit.pl._stack import stack
 from stkit.pl._style import grid, palette
 from stkit.pl._tissue import lassoed, maps, spatial, umap
@@ -28,7 +28,6 @@ __all__ = [
     "palette",
     "plan",
     "read_scores",
-    "results_file",
     "sankey",
     "sections",
     "show",

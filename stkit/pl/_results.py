@@ -32,14 +32,6 @@ _TABLES = {
 _NEED_LABELS = ("alignment_scores", "alignment_benchmark", "label_flows")
 
 
-def results_file(folder: Any) -> Path:
-    """A run's `results.h5ad`, or an error if the folder has none."""
-    path = Path(str(folder), "results.h5ad")
-    if not path.is_file():
-        raise InputError(f"{folder} holds no results.h5ad. Name a folder that `stkit run` wrote.")
-    return path
-
-
 def read_scores(folders: Mapping[str, Path]) -> pd.DataFrame:
     """The `metrics.csv` of several runs as one table, with each one's name in `dataset`."""
     files = {name: path for name, folder in folders.items() if (path := folder / "metrics.csv").is_file()}
@@ -73,7 +65,7 @@ class Results:
     @classmethod
     def load(cls, folder: Any) -> "Results":
         """Read the folder of a run."""
-        path = results_file(folder)
+        path = io.results_file(folder)
         center = path.with_name("center.h5ad")
         return cls(
             io.load(path), io.load(center) if center.is_file() else None, name=path.resolve().parent.name

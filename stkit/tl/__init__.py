@@ -1,6 +1,10 @@
 """The verbs on AnnData. Each loads on first use, so aligning never waits for torch."""
 
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import wraps
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 _HOMES = {
@@ -36,9 +40,24 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"stkit.tl.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'stkit.tl' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stkit.tl' has no attribute {name!r}")
+    return globals().setdefault(name, _suggesting(getattr(import_module(f"stkit.tl.{_HOMES[name]}"), name)))
+
+
+def _suggesting(verb: Callable[..., Any]) -> Callable[..., Any]:
+    """`verb`, with a hint when an option is mistyped. Python gives one only from 3.13 on."""
+    known = signature(verb).parameters
+
+    @wraps(verb)
+    def checked(*data: Any, **options: Any) -> Any:
+        for option in options.keys() - known if "settings" not in known else ():
+            for close in get_close_matches(option, known, n=1):
+                raise TypeError(f"{verb.__name__}() has no option {option!r}. Did you mean {close!r}?")
+        return verb(*data, **options)
+
+    checked.__module__ = __name__  # where pickle finds it
+    return checked
 
 
 def __dir__() -> list[str]:

@@ -208,6 +208,19 @@ def stored(adata: AnnData, key: str = keys.ALIGNMENT) -> dict[str, Any]:
     return adata.uns[keys.UNS][key]
 
 
+def is_aligned(adata: AnnData, slice_key: str, spatial_key: str | None = None) -> bool:
+    """Whether a stored alignment covers these slices at their present positions, by default those that it read."""
+    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}) or keys.RIGID not in adata.obsm:
+        return False
+    xy = _access.positions(adata, spatial_key or stored(adata)["parameters"]["spatial_key"], slice_key)
+    placed, rigid = transforms(adata), np.asarray(adata.obsm[keys.RIGID])
+    some = {name: own[:: 1 + len(own) // 50] for name, own in _access.slice_rows(adata, slice_key).items()}
+    return all(
+        name in placed and np.allclose(placed[name].rigid.apply(xy[own]), rigid[own])
+        for name, own in some.items()
+    )
+
+
 def transforms(adata: AnnData, *, key: str = keys.ALIGNMENT) -> dict[str, Transform]:
     """Each slice's transform from its own coordinates to `obsm["spatial_aligned"]`."""
     record = stored(adata, key)

@@ -14,7 +14,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import align, stored, transforms
+from stkit.tl._align import align, is_aligned, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import pair
 from stkit.transport.center import Merger, Settings
@@ -95,7 +95,7 @@ def center(
     inputs: dict[str, Any] = {"cost": cost, "layer": layer, "weights": weights}
     inputs |= {"slice_key": slice_key, "spatial_key": spatial_key}
     slices, xy = read_slices(adata, names, inputs), _access.positions(adata, spatial_key, slice_key)
-    if not _is_aligned(adata, rows, xy):
+    if not is_aligned(adata, slice_key, spatial_key):
         align(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
     moves = _moves(stored(adata), transforms(adata), slices, template, checked, keep_unmatched)
     merged = list(moves)
@@ -196,18 +196,6 @@ def _check_shares(given: Any, rows: dict[str, np.ndarray], names: list[str]) -> 
     ):
         raise InputError(f"slice_weights must be {len(names)} numbers, 0 or more, for the slices {names}.")
     return pd.Series(shares, names, float)
-
-
-def _is_aligned(adata: AnnData, rows: dict[str, np.ndarray], xy: np.ndarray) -> bool:
-    """Whether a stored alignment covers these slices at their present positions."""
-    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}) or keys.ALIGNED not in adata.obsm:
-        return False
-    placed, aligned = transforms(adata), np.asarray(adata.obsm[keys.ALIGNED])
-    some = {name: own[:: 1 + len(own) // 50] for name, own in rows.items()}
-    return all(
-        name in placed and np.allclose(placed[name].apply(xy[own]), aligned[own])
-        for name, own in some.items()
-    )
 
 
 def _moves(

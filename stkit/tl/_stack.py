@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import align, transforms
+from stkit.tl._align import align, is_aligned, transforms
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def stack(
     heights = _heights(adata, rows, z)
     if um_per_unit is not None and not 0 < um_per_unit < np.inf:
         raise InputError(f"um_per_unit is {um_per_unit}. It must be a positive number.")
-    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}):
+    if not is_aligned(adata, slice_key):
         align(adata, slice_key=slice_key)
     moves = transforms(adata)
     places = np.column_stack(
@@ -58,10 +58,7 @@ def stack(
     factors = []
     for root, _ in stacks:
         members = [name for name, spots in rows.items() if adata.obs[keys.STACK].iloc[spots[0]] == root]
-        known = [
-            _access.um_per_unit(adata, rows[name][0]) / _access.lookup(moves, name, "The alignment").scale
-            for name in members
-        ]
+        known = [_access.um_per_unit(adata, rows[name][0]) / moves[name].scale for name in members]
         factors.append(um_per_unit or next(filter(np.isfinite, known), np.nan))
     has_units = bool(np.isfinite(factors).all())
     edge = None

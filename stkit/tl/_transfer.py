@@ -7,7 +7,7 @@ from scipy import sparse
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import align, stored
+from stkit.tl._align import align, is_aligned, stored
 from stkit.transport import points
 
 
@@ -28,7 +28,7 @@ def transfer_labels(
         raise InputError(
             f"Slice {source!r} has no labels in obs[{label_key!r}]. Name a labelled slice as `source`."
         )
-    if keys.ALIGNMENT not in adata.uns.get(keys.UNS, {}):
+    if not is_aligned(adata, slice_key):
         align(adata, slice_key=slice_key)
     pairs = stored(adata)["pairs"]
     links = [
@@ -46,9 +46,10 @@ def transfer_labels(
     while pending:
         name, shares = pending.pop()
         spots = rows[name]
-        top = shares.max(axis=1).toarray().ravel()
-        nearest = labels.codes[known][points.nearest(xy[origin[known]], xy[spots])[1][:, 0]]
-        codes[spots] = np.where(top > 0, np.asarray(shares.argmax(axis=1)).ravel(), nearest)
+        top, entries = shares.max(axis=1).toarray().ravel(), shares.tocoo()
+        largest, unreached = entries.data == top[entries.row], spots[top == 0]
+        codes[spots[entries.row[largest]]] = entries.col[largest]
+        codes[unreached] = labels.codes[known][points.nearest(xy[origin[known]], xy[unreached])[1][:, 0]]
         confidence[spots] = top.clip(max=1) * (
             1 if name == source else adata.obs[keys.CONFIDENCE].to_numpy()[spots]
         )

@@ -51,6 +51,7 @@ class Merger:
         self._template = template = self._framed[0]
         self._counts = [side.values for side in self._framed]
         self._values = spread(log_normalize, self._counts) if is_counts and not self._kl else self._counts
+        self._stacked = sparse.vstack(self._values, "csr")
         poses = [template.frame @ moves[q] @ side.frame.inverse() for q, side in enumerate(self._framed)]
         self._xy = [pose.apply(side.xy) for pose, side in zip(poses, self._framed, strict=True)]
 
@@ -76,7 +77,7 @@ class Merger:
         for number in range(self.settings.max_rounds):
             self.transport()
             sweeps = _LATER_SWEEPS if number else _FIRST_SWEEPS
-            self._factors = self._factorise(self._mean(self._values), self._factors, sweeps)
+            self._factors = self._factorise(self._mean(self._stacked), self._factors, sweeps)
             if number and np.ptp(self.objectives[-2:]) < _TOLERANCE * max(1, self.objectives[-1]):
                 return True
         return False
@@ -100,7 +101,8 @@ class Merger:
     def average(self) -> sparse.csr_matrix:
         """The full-rank centre, in the template's row order."""
         back = sparse.eye(len(self._template.xy), format="csr")[np.argsort(self._template.rows)]
-        return self._mean(self._counts, back).tocsc().tocsr()  # sorts the indices in linear time
+        counts = self._stacked if self._values is self._counts else sparse.vstack(self._counts, "csr")
+        return self._mean(counts, back).tocsc().tocsr()  # sorts the indices in linear time
 
     def factors(self) -> Factors:
         """W, in the template's row order, and H."""
@@ -118,7 +120,7 @@ class Merger:
         )
 
     def _mean(
-        self, values: list[sparse.csr_matrix], pooling: sparse.csr_matrix | None = None
+        self, stacked: sparse.csr_matrix, pooling: sparse.csr_matrix | None = None
     ) -> sparse.csr_matrix:
         """Each spot's mean of what reaches it, by plan mass and slice share. `pooling` then mixes spots."""
         reach = sparse.hstack(
@@ -126,10 +128,7 @@ class Merger:
         )
         reach.eliminate_zeros()
         reach = scale_rows(reach, 1 / np.maximum(row_sums(reach), 1e-300))
-        reach, stacked = (
-            (reach if pooling is None else pooling @ reach).astype(np.float32),
-            sparse.vstack(values, "csr"),
-        )
+        reach = (reach if pooling is None else pooling @ reach).astype(np.float32)
         return sparse.vstack(
             spread(lambda part: reach[part] @ stacked, blocks(reach.shape[0], reach.shape[0] // 4 + 1)), "csr"
         )
@@ -143,7 +142,7 @@ class Merger:
         """Factorise pools of neighbouring spots: that is cheap, and finds what varies in space."""
         template, rank = self._template, self.settings.rank
         labels = points.group(template.xy, max(min(_POOLS, len(template.xy) // 4), 3 * rank))
-        pools = self._mean(self._values, points.averager(labels, template.weights))
+        pools = self._mean(self._stacked, points.averager(labels, template.weights))
         start = Factors.random(pools, rank, np.random.default_rng(self.settings.rng))
         sizes = np.bincount(labels, template.weights)
         coarse = nmf.factorise(pools, start, sizes, kl=self._kl, sweeps=max(len(sizes) // 3, 30))

@@ -15,13 +15,9 @@ TOPICS = [path.stem.removeprefix("bench_") for path in sorted(Path(__file__).par
 
 
 def cell(value):
-    if pd.isna(value):
-        return ""
-    return (
-        f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 3}f}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if pd.isna(value) or not isinstance(value, float):
+        return "" if pd.isna(value) else str(value)
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 3}f}"
 
 
 def show(rows):

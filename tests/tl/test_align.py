@@ -1,5 +1,7 @@
 """Series of slices: frames, stacks, labels and scores."""
 
+import pickle
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -189,3 +191,19 @@ def test_the_benchmark_ranks_methods_on_bent_turned_slices(aligned):
     assert list(table.index) == ["as given", "α = 0", "α = 1", "PASTE", "stkit"]
     assert table["plan_accuracy"]["as given"] < table["plan_accuracy"]["PASTE"] <= table["ceiling"]["PASTE"]
     assert table["neighbour_agreement"].idxmax() == "stkit"
+
+
+def test_a_stack_follows_new_positions_and_keeps_corrections_to_the_aligned_ones(aligned):
+    adata = aligned.copy()
+    adata.obsm["spatial_aligned"] += 7
+    tl.stack(adata)
+    np.testing.assert_allclose(adata.obsm["spatial_aligned"], aligned.obsm["spatial_aligned"] + 7)
+    adata.obsm["spatial"] = adata.obsm["spatial"] + 1000
+    tl.stack(adata)
+    assert np.abs(adata.obsm["spatial_aligned"] - 1000 - aligned.obsm["spatial_aligned"]).max() < 1
+
+
+def test_a_mistyped_option_gets_a_hint_and_verbs_pickle(aligned):
+    with pytest.raises(TypeError, match="Did you mean 'alpha'"):
+        tl.align(aligned, alpah=0.2)
+    assert pickle.loads(pickle.dumps(tl.align)) is tl.align
