@@ -179,7 +179,11 @@ def index(out: str | Path, datasets: Mapping[str, Path | str]) -> Path:
     scores = read_scores({name: folder for name, folder in datasets.items() if not isinstance(folder, str)})
     for step, own in scores.groupby("step", sort=False):
         means = own.pivot_table("value", ["dataset", "method"], "metric", sort=False).reset_index()
-        items += [page.text(f"Scores: {step}", "name", "h2"), page.table(means, name=f"scores_{step}")]
+        means = means.drop(columns="method") if set(means["method"]) == {"stkit"} else means
+        items += [
+            page.text(str(step).replace("center", "centre").title(), "name", "h2"),
+            page.table(means, name=f"scores_{step}"),
+        ]
         items.append(page.text(f"Means over each dataset's slices or pairs. {explain(means.columns)}"))
     output = nbformat.v4.new_output(
         "display_data", {"text/html": f"<style>{page.CSS}</style>{''.join(items)}"}

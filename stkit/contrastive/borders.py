@@ -1,23 +1,49 @@
-"""Redraw the borders between domains from each spot's own expression.
-
-Wide averaging lets a strongly marked domain spread into a faint neighbour. The spots themselves show where it ends.
-"""
+"""Guard the borders between domains, which averaging over neighbours blurs, with each spot's own expression."""
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
-from stkit.contrastive.graph import links
+from stkit.contrastive.clustering import mixture_clusters
+from stkit.contrastive.graph import GRAPH_SPOTS, links, sample
 from stkit.contrastive.smoothing import best_size
 from stkit.transport.points import nearest
 
+_TRIAL_CLUSTERS = 7
+_GAINS = 0.35, 0.7  # in nats a spot, from where detail starts to come back to where half does
+_MINGLED = 0.55  # unlike neighbours, as a share of those in a shuffled slice
 _ROUNDS = 4
 _OBJECTION = 4.0  # most log-likelihood that one spot holds against a domain in its neighbours' vote
 _CONFORMITY = 4.0  # power of the neighbours' shares, as the prior of a spot's own last word
 _BORROWED = 300  # spots' worth of a domain's overall mean in each slice's mean of it
 
 
+def share_to_restore(averaged: np.ndarray, detail: np.ndarray, neighbours: np.ndarray) -> float:
+    """How much of `detail` to give back: up to half, if the domains are so thin and distinct that averaging hurts.
+
+    Trial clusters, with and without it, compete to predict each spot from the clusters of its `neighbours`.
+    """
+    rng, own, fits = np.random.default_rng(0), averaged + detail, []
+    rows = sample(len(own), GRAPH_SPOTS, rng)
+    for share in (0, 0.5):
+        labels = mixture_clusters(averaged + share * detail, rng, min(_TRIAL_CLUSTERS, len(own)), restarts=2)
+        labels = np.unique(labels, return_inverse=True)[1]
+        members = np.eye(labels.max() + 1, dtype=np.float32)[labels]
+        shares, around = members.mean(axis=0), members[neighbours[rows]].mean(axis=1)
+        means = members.T @ own / members.sum(axis=0)[:, None]
+        precision, gaps = _precision(own[rows] - means[labels[rows]]), own[rows, None] - means
+        likelihoods = (np.linalg.slogdet(precision)[1] - (gaps @ precision * gaps).sum(axis=2)) / 2
+        fits.append(special.logsumexp(likelihoods, axis=1, b=around + 0.1 * shares).mean())
+    # Clusters that mingle in space are cell types, which predict well too.
+    unlike = 1 - (around * members[rows]).sum(axis=1).mean()
+    are_regions = unlike < _MINGLED * (1 - shares @ shares)
+    return float(np.interp(fits[1] - fits[0], _GAINS, [0, 0.5])) if are_regions else 0.0
+
+
 def redraw(xy: np.ndarray, own: np.ndarray, slices: list[np.ndarray], labels: np.ndarray) -> np.ndarray:
-    """Move each border to where the unaveraged features `own` fit best. Spots only join domains beside them."""
+    """Move each border to where the unaveraged features `own` fit best. Spots only join domains beside them.
+
+    Wide averaging lets a strongly marked domain spread into a faint neighbour. The spots show where it ends.
+    """
     labels = np.unique(labels, return_inverse=True)[1]
     sizes, steps = np.bincount(labels), []
     for rows in slices:

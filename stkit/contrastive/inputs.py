@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, sparse
 
+from stkit.contrastive.borders import share_to_restore
 from stkit.contrastive.graph import (
     GRAPH_SPOTS,
     links,
@@ -105,11 +106,13 @@ def prepare(
         x[rows] = smooth(xy[rows], x[rows], weights, sizes[-1], sharpness)
     detail -= x
     match_slices(x, detail, [rows[usable[rows]] for rows in slices], slices, rng)
+    wide = np.average(sizes, weights=[len(rows) for rows in slices]) > _WIDE
+    if not (wide or settings.neighbours):
+        x += np.float32(share_to_restore(x, detail, neighbours)) * detail
     if couplings is not None:
         x = pool_couplings(x, couplings)
     unit = np.float32(max(np.sqrt(x.var(axis=0).mean()), 1e-6))
     x = (x - x.mean(axis=0)) / unit
-    wide = np.average(sizes, weights=[len(rows) for rows in slices]) > _WIDE
     return Inputs(x, x, xy, slices, usable, genes, sizes, detail / unit if wide else None)
 
 

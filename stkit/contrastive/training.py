@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch.nn import functional
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from stkit.contrastive import losses
 from stkit.contrastive.clustering import graph_clusters

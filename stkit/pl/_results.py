@@ -93,12 +93,10 @@ class Results:
             raise InputError(
                 f"No {what}: that needs labels in two slices, and {len(self.labelled)} had them."
             )
-        if (
-            table.empty
-            and name in _NEED_LABELS[:2]
-            and not self.pairs[["a", "b"]].isin(self.labelled).all(axis=1).any()
-        ):
-            raise InputError(f"No {what}: no aligned pair has labels in both slices.")
+        if table.empty and name in _NEED_LABELS[:2]:
+            links = zip(self.pairs["a"], self.pairs["b"], strict=True)
+            if not any(self.labels[a] & self.labels[b] for a, b in links):
+                raise InputError(f"No {what}: no aligned pair has a label in common.")
         if table.empty and name == "conditions" and self.comparison != keys.CONDITION:
             raise InputError(f"No {what}: the slices do not come from two or more conditions.")
         self.need(len(table) > 0, what, step)
@@ -134,10 +132,18 @@ class Results:
         return table.round({"angle": 0}).rename(columns={"a": "first", "b": "second", "angle": "turned (°)"})
 
     @cached_property
+    def labels(self) -> dict[str, set[Any]]:
+        """The labels that each slice uses."""
+        column = self.adata.obs.get(self.label_key)
+        return {
+            name: set() if column is None else set(column.iloc[rows].dropna().unique())
+            for name, rows in self.slices.items()
+        }
+
+    @property
     def labelled(self) -> list[str]:
         """The slices that have labels."""
-        known = self.adata.obs[self.label_key].notna().to_numpy() if self.label_key else None
-        return [name for name, rows in self.slices.items() if known is not None and known[rows].any()]
+        return [name for name, own in self.labels.items() if own]
 
     @cached_property
     def colorings(self) -> dict[str, str]:

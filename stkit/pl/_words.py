@@ -1,5 +1,6 @@
 """What a run found, what needs a look and how it was done, in plain sentences."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ GLOSSARY = {
     "evidence": "how far the fit's agreement exceeds what unrelated tissue gives by chance",
     "relative": "the error on held-out counts, as a share of that without denoising",
     "coherence": "how much more often neighbours share a group than by chance, as a z-score",
+    "kappa": "the same, from 0 (chance) to 1, whatever the number of spots",
+    "center": "the correlation of the centre with held-out counts of its template",
+    "template_alone": "the same for the template's other half",
     "ARI": "agreement of domains with labels, from 0 (chance) to 1",
     "NMI": "the same, by shared information",
     "batch_entropy": "how well slices mix among neighbours",
@@ -82,6 +86,13 @@ def domains(results: Results) -> Iterator[str]:
     automatic = results.record.get("domains", {}).get(keys.DOMAIN, {}).get("automatic")
     how = "a number chosen from the data" if automatic else "as requested"
     yield f"The tissue was divided into {results.adata.obs[keys.DOMAIN].nunique()} domains, {how}."
+    uses = Counter(label for own in results.labels.values() for label in own)
+    apart = [name for name in results.labelled if all(uses[label] == 1 for label in results.labels[name])]
+    if apart and len(results.labelled) > 1:
+        yield Concern(
+            f"The labels of {listed(apart)} occur in no other slice. Scores against labels then count shared "
+            "domains as errors. Give like regions the same name."
+        )
     for ari in results.optional("domain_scores").get("ARI", ()):
         yield f"They agree with the labels at ARI {ari:.2f}, where 0 is chance and 1 is identical."
     if genes := results.top_genes(6):

@@ -205,7 +205,7 @@ def coherence(results: Results) -> Items:
     yield table(results.table("coherence").rename(columns={"labels": "grouping"}), name="coherence")
     yield (
         f"Coherence is {_words.GLOSSARY['coherence']}. Few counts or few spots lower it by themselves, "
-        "so compare only rows that are alike in both."
+        f"so compare only rows that are alike in both. Kappa is {_words.GLOSSARY['kappa']}."
     )
 
 

@@ -22,7 +22,7 @@ _FULL_OVERLAP = {"α = 0": 0.0, "α = 1": 1.0, "PASTE": 0.1}
 
 
 def alignment_scores(adata: AnnData, label_key: str = keys.LABEL) -> pd.DataFrame:
-    """For each aligned pair of labelled slices: plan accuracy, overlap, neighbour agreement, coverage and ceiling."""
+    """For each aligned pair that shares a label: plan accuracy, overlap, neighbour agreement, coverage and ceiling."""
     moves = pair_transforms(adata)
     table = [
         {"a": a, "b": b}
@@ -89,7 +89,7 @@ def _labelled_pairs(adata: AnnData, label_key: str) -> Iterator[tuple[Any, ...]]
     rows, xy = _access.slice_rows(adata, slice_key), _access.positions(adata, spatial_key, slice_key)
     labels = _access.lookup(adata.obs, label_key, "obs").to_numpy()
     for a, b in zip(record["pairs"]["a"], record["pairs"]["b"], strict=True):
-        if all(name in rows and pd.notna(labels[rows[name]]).any() for name in (a, b)):
+        if {a, b} <= set(rows) and pd.Series(labels[rows[a]]).dropna().isin(labels[rows[b]]).any():
             yield a, b, rows[a], rows[b], xy, labels
 
 

@@ -64,7 +64,9 @@ def domains(
         slices = list(_access.slice_rows(adata, slice_key).values())
         if embedding_key + keys.UNAVERAGED in adata.obsm:
             own = _access.finite_rows(adata, embedding_key + keys.UNAVERAGED, slice_key)
-        for rows in slices:
+        made = adata.uns.get(keys.UNS, {}).get("embeddings", {}).get(embedding_key)
+        settled = own is None and made is not None and made["parameters"]["inputs"] == "components"
+        for rows in () if settled else slices:
             z[rows] = regional(xy[rows], z[rows], np.random.default_rng(0), loose=own is not None)
     if method == "mixture":
         labels = mixture_clusters(z, random, n_domains)

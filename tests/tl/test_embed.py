@@ -322,3 +322,11 @@ def test_baristaseq_layers_beat_neighbour_averaged_pca(data_dir):
     tl.domains(adata, n_domains=6)
     baseline = tl.benchmark(adata, max_spots=200).set_index("method")["ARI"]["Neighbour-averaged PCA"]
     assert ari(adata) > baseline > 0.6
+
+
+@pytest.mark.parametrize("n_slices", [1, 3])
+def test_thin_distinct_layers_are_not_averaged_away(n_slices):
+    adata = layered_tissue(n_slices=n_slices, n_spots=350, rng=5)
+    tl.embed(adata)
+    tl.domains(adata, n_domains=6)
+    assert ari(adata) > 0.95

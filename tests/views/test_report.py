@@ -178,3 +178,14 @@ def test_notebooks_are_committed_without_outputs():
     paths = [*report.templates().values(), *Path(__file__).parents[2].glob("notebooks/*.ipynb")]
     assert len(paths) > 10
     assert not any(cell.get("outputs") for path in paths for cell in nbformat.read(path, 4).cells)
+
+
+def test_labels_that_no_two_slices_share_are_flagged_and_not_scored(results):
+    adata = results["full"].adata.copy()
+    adata.obs["label"] = adata.obs["label"].astype(str) + adata.obs["slice"].astype(str)
+    assert stkit.tl.alignment_scores(adata).empty
+    adata.uns["stkit"]["tables"] = {}
+    summary, scores = (
+        str(part(pl.Results(adata))) for part in (pl.sections.summary, pl.sections.alignment_scores)
+    )
+    assert "occur in no other slice" in summary and "no aligned pair has a label in common" in scores
