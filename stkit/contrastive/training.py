@@ -68,10 +68,22 @@ def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: 
     result = _Trainer(inputs, views, settings, rng, device).run()
     if inputs.detail is None:
         return result
-    # Widely averaged spots are near copies of their neighbours, so each gets back a share of what is its own.
-    rows = sample(len(inputs.xy), GRAPH_SPOTS, rng)
-    slopes = np.linalg.lstsq(inputs.guide[rows], result.z[rows] - result.z.mean(axis=0), rcond=1e-4)[0]
-    return replace(result, z=result.z + inputs.detail @ np.float32(settings.detail_weight * slopes))
+    return replace(result, z=_with_detail(result.z, inputs.guide, inputs.detail, settings.detail_weight, rng))
+
+
+def _with_detail(
+    z: np.ndarray, features: np.ndarray, detail: np.ndarray, weight: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Widely averaged spots are near copies of their neighbours, so each gets back some of what is its own.
+
+    Along every axis of `z` that is at most `weight` times the spread there, so cell types never outweigh regions.
+    """
+    rows = sample(len(z), GRAPH_SPOTS, rng)
+    centred = z[rows] - z[rows].mean(axis=0)
+    axes = np.linalg.svd(centred, full_matrices=False)[2]
+    slopes = np.linalg.lstsq(features[rows], centred @ axes.T, rcond=1e-4)[0]
+    room = (centred @ axes.T).std(axis=0) / ((detail[rows] @ slopes).std(axis=0) + 1e-12)
+    return z + detail @ np.float32(slopes * weight * np.minimum(room, 1) @ axes)
 
 
 class _Trainer:
