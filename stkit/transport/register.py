@@ -18,6 +18,11 @@ Verdict = Literal["good", "doubtful", "no match"]
 
 _SAME_OUTLINE = 0.03  # gap between outlines, as a share of their radius
 _TIE = 0.8  # share of the best pose's information above which another may fit as well
+_BY_LANDMARKS = "The pose rests on the landmarks; expression does not confirm it."
+_BY_SPOTS = "Single spots agree at this pose, but the broader pattern is too faint to tell."
+_BY_LIKENESS = (
+    "The slices share a clear pattern, but one so simple that unrelated tissues could share it too."
+)
 
 
 @dataclass(frozen=True)
@@ -30,20 +35,15 @@ class Registration:
     ambiguous: bool
     rescaled: bool
     guided: bool
-    by_spots: bool  # single spots confirm a pose that the evidence does not
+    reprieve: str | None  # why a pose stands though its evidence is no better than chance
     best_information: float
     target: Target = field(repr=False)
 
     def judge(self, transform: Transform, overlap: float) -> tuple[Verdict, str]:
         """The verdict on a final transform, and its reason. `overlap` is the larger matched share."""
         if self.evidence < pose.CHANCE:
-            if self.guided:
-                return "doubtful", "The pose rests on the landmarks; expression does not confirm it."
-            if self.by_spots:
-                return (
-                    "doubtful",
-                    "Single spots agree at this pose, but the broader pattern is too faint to tell.",
-                )
+            if self.reprieve:
+                return "doubtful", self.reprieve
             return "no match", "The slices agree no better than unrelated tissues do by chance."
         if self.target.information(transform) < 0.3 * self.best_information:
             return "doubtful", "Expression fits another pose much better than the one these settings give."
@@ -85,12 +85,20 @@ def register(
     best, rivals, ambiguous = fitted[0], fitted[1:], False
     fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
 
-    by_spots = evidence < pose.CHANCE and not guides and confirms(starts[0])
-    if by_spots:
-        best = starts[0]
-    elif evidence < pose.CHANCE:
-        best = guides[0] if guides else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
+    weak, reprieve = evidence < pose.CHANCE, None
+    if weak and guides:
+        best, reprieve = guides[0], None if prior.landmarks is None else _BY_LANDMARKS
+    elif weak and confirms(starts[0]):
+        best, reprieve = starts[0], _BY_SPOTS
+    elif weak and not _plainly_alike(coarse, best, a):
+        has_pattern = found.scores[0] > 0
+        best = (
+            _break_ties(coarse, best, rivals, found.upright, prior)[0]
+            if has_pattern
+            else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
+        )
     else:
+        reprieve = _BY_LIKENESS
         if not guides:
             best, ambiguous = _break_ties(coarse, best, rivals, found.upright, prior)
         # The less expression can fix the pose, the more it must show to overrule outlines that coincide.
@@ -113,7 +121,7 @@ def register(
     rescaled = not np.isclose(best.scale, prior.given.scale, rtol=1e-6, atol=0)
     guided = prior.landmarks is not None
     return Registration(
-        best, rivals, evidence, ambiguous, rescaled, guided, by_spots, coarse.information(unguided), coarse
+        best, rivals, evidence, ambiguous, rescaled, guided, reprieve, coarse.information(unguided), coarse
     )
 
 
@@ -144,6 +152,13 @@ def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndar
         wide, fine = (Target.of(a, b, rigid.scale, times * fine.width, landmarks, 0.6) for times in (2, 1))
         return fit_warp(wide, fine, fit_pose(wide, rigid), cropped=True)
     return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid)
+
+
+def _plainly_alike(target: Target, fitted: Transform, a: Sites) -> bool:
+    """Whether some pattern correlates far better over the overlap than noise, smoothed and searched alike, can."""
+    comparison = target.compare(fitted)
+    places = a.area * comparison.cover.mean() / target.width**2
+    return bool(-np.log1p(-(comparison.directions()[1].max() ** 2)) > max(2.2, 45 / np.sqrt(places + 1e-9)))
 
 
 def _apart(target: Target, one: Transform, other: Transform) -> bool:

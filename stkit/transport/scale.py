@@ -59,7 +59,7 @@ def settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: P
 
     def holds(option: Transform) -> bool:
         near = abs(np.log(free.scale / option.scale))
-        if near < 0.025 or near > 0.2:
+        if near < 0.025 or (near > 0.2 and option is not fitted):
             return bool(near < 0.025)
         if target.information(free) < _CLEARLY * target.information(option):
             return True
