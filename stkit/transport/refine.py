@@ -105,11 +105,14 @@ def fit_pose(target: Target, pose: Transform, *, free_scale: bool = False, steps
     return _descend(target, no_basis, (pose, np.empty((2, 0))), 0.0, steps, free_scale)[0]
 
 
-def fit_warp(target: Target, fine: Target, pose: Transform, *, cropped: bool = False) -> Transform:
+def fit_warp(
+    target: Target, fine: Target, pose: Transform, *, cropped: bool = False, unlikely: bool = False
+) -> Transform:
     """Add a warp, fitted on `target` and polished on `fine`, unless held-out patches of tissue speak against it.
 
     Its stiffness is the usual one unless those patches clearly call for another. A `cropped` slice gets a firmer warp,
-    since it must reach far beyond the overlap, and more steps, since little stops its layers from sliding.
+    since it must reach far beyond the overlap, and more steps, since little stops its layers from sliding. An
+    `unlikely` warp needs strong proof.
     """
     lattice = Lattice.around(target.xy)
     basis = lattice.basis(target.xy)
@@ -136,7 +139,7 @@ def fit_warp(target: Target, fine: Target, pose: Transform, *, cropped: bool = F
     size = (basis @ weights.T).std(axis=0).max() * bent.scale / fine.width
     # Noise alone bends a little, and a small slice a lot, so those warps need proof. The test favours `pose`,
     # which has seen every patch, so a large warp stands unless it is clearly worse.
-    proof = 2.8 if len(fine.xy) < _FEW_SITES else 1.0 if size < 0.5 else -2.5
+    proof = 2.8 if unlikely or len(fine.xy) < _FEW_SITES else 1.0 if size < 0.5 else -2.5
     is_real = size > 0.12 and target.improvement(pose.apply(target.xy), chosen_places) > proof
     return bent @ lattice.warp(weights) if is_real else pose
 

@@ -116,7 +116,7 @@ def register(
                 )
         best = outlined or placed
         if warp and not (outlined and unsure):
-            best = _bend(a, b, fine, best, prior.landmarks)
+            best = _bend(a, b, fine, best, prior.landmarks, unlikely=outlined is not None)
     unguided = fit_pose(coarse, starts[0]) if guides else best
     rescaled = not np.isclose(best.scale, prior.given.scale, rtol=1e-6, atol=0)
     guided = prior.landmarks is not None
@@ -146,12 +146,20 @@ def _target(
     return Target.of(a, b, scale, width, landmarks)
 
 
-def _bend(a: Sites, b: Sites, fine: Target, rigid: Transform, landmarks: np.ndarray | None) -> Transform:
+def _bend(
+    a: Sites,
+    b: Sites,
+    fine: Target,
+    rigid: Transform,
+    landmarks: np.ndarray | None,
+    *,
+    unlikely: bool = False,
+) -> Transform:
     if fine.compare(rigid).cover.mean() < 0.78:
         # An edge that cuts across the other slice is smoothed from one side only, which would make layers slide.
         wide, fine = (Target.of(a, b, rigid.scale, times * fine.width, landmarks, 0.6) for times in (2, 1))
         return fit_warp(wide, fine, fit_pose(wide, rigid), cropped=True)
-    return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid)
+    return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid, unlikely=unlikely)
 
 
 def _plainly_alike(target: Target, fitted: Transform, a: Sites) -> bool:

@@ -253,3 +253,35 @@ def test_her2_verdicts(data_dir):
     patient_a, patient_g = cases.her2(data_dir, "A")[:3], cases.her2(data_dir, "G")
     assert {align_pair(*link).verdict for link in (*pairwise(patient_a), *pairwise(patient_g))} == {"good"}
     assert "good" not in {align_pair(*link).verdict for link in zip(patient_a, patient_g, strict=True)}
+
+
+def three_regions(seed, side):
+    """Two noisy sections of a tissue with only three regions, on a square grid."""
+    random, xy = np.random.default_rng(seed), np.indices((side, side), dtype=float).reshape(2, -1).T
+    regions = points.nearest(random.random((3, 2)) * side, xy)[1][:, 0]
+    rates = 3 * random.lognormal(0, 0.4, (3, 60))[regions]
+    return [AnnData(np.float32(random.poisson(rates)), obsm={"spatial": xy}) for _ in range(2)]
+
+
+def test_a_simple_tissue_is_still_matched_and_posed():
+    reasons = set()
+    for seed in range(6):
+        a, b = three_regions(seed, 24)
+        posed = moved(b, seed)[0]
+        pair = align_pair(a, posed)
+        reasons.add(pair.reason)
+        assert pair.verdict != "no match"
+        assert np.abs(pair.transform.apply(posed.obsm["spatial"]) - b.obsm["spatial"]).mean() < 0.5
+    assert any("so simple" in reason for reason in reasons)
+
+
+def test_tiny_slices_keep_their_scale():
+    def rings():
+        xy = random.random((140, 2))
+        layers = (np.linalg.norm((xy - 0.2) * [1, 1.5], axis=1) * 4).astype(int)
+        return AnnData(np.float32(random.poisson(rates[layers])), obsm={"spatial": xy})
+
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        rates = 50 * random.lognormal(0, 0.3, (6, 20))
+        assert align_pair(rings(), rings()).transform.scale == pytest.approx(1)
