@@ -90,7 +90,7 @@ def register(
         best, reprieve = guides[0], None if prior.landmarks is None else _BY_LANDMARKS
     elif weak and confirms(starts[0]):
         best, reprieve = starts[0], _BY_SPOTS
-    elif weak and not _plainly_alike(coarse, best, a):
+    elif weak and not _plainly_alike(coarse, best, a, b):
         has_pattern = found.scores[0] > 0
         best = (
             _break_ties(coarse, best, rivals, found.upright, prior)[0]
@@ -162,11 +162,16 @@ def _bend(
     return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid, unlikely=unlikely)
 
 
-def _plainly_alike(target: Target, fitted: Transform, a: Sites) -> bool:
-    """Whether some pattern correlates far better over the overlap than noise, smoothed and searched alike, can."""
+def _plainly_alike(target: Target, fitted: Transform, a: Sites, b: Sites) -> bool:
+    """Whether some pattern correlates over most of both slices, and far better than smoothed noise can."""
     comparison = target.compare(fitted)
-    places = a.area * comparison.cover.mean() / target.width**2
-    return bool(-np.log1p(-(comparison.directions()[1].max() ** 2)) > max(2.2, 45 / np.sqrt(places + 1e-9)))
+    area_b = b.area * fitted.scale**2
+    shared = area_b * comparison.cover.mean()
+    if shared < 0.6 * max(a.area, area_b):
+        return False
+    return bool(
+        -np.log1p(-(comparison.directions()[1].max() ** 2)) > max(2.2, 45 * target.width / np.sqrt(shared))
+    )
 
 
 def _apart(target: Target, one: Transform, other: Transform) -> bool:

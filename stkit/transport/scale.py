@@ -19,11 +19,13 @@ def search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) ->
     mirrors = [False, True] if prior.mirror is None else [prior.mirror]
     seed = int(rng.integers(2**32))
     searches: dict[float, pose.Search] = {}
+    # The spacing and area of a few scattered cells are too uncertain to suggest a nearby scale.
+    apart = 0.1 if prior.on_grids else max(0.1, 2.5 / np.sqrt(min(len(a.xy), len(b.xy))))
 
     def search(scales: list[float]) -> None:
         new: list[float] = []
         for scale in scales:
-            if all(abs(np.log(scale / tried)) > 0.1 for tried in [*searches, *new]):
+            if all(abs(np.log(scale / tried)) > apart for tried in [*searches, *new]):
                 new.append(scale)
         results = spread(
             lambda scale: pose.search(a, b, scale, upright, mirrors, np.random.default_rng(seed)), new
@@ -41,8 +43,11 @@ def search_scales(a: Sites, b: Sites, prior: Prior, rng: np.random.Generator) ->
     # Look-alikes get the same choice among scales.
     chance = np.max([found.chance / found.chance.mean() for found in searches.values()], axis=0).mean()
     as_given = searches.get(given)
-    if as_given and (best.evidence < _CLEARLY * as_given.evidence or best.evidence / chance < pose.GOOD):
-        return as_given, as_given.evidence
+    if as_given:
+        # A given scale that itself fits no better than chance has less of a claim.
+        needed = pose.GOOD if as_given.evidence >= pose.CHANCE else 1.1 * as_given.evidence
+        if best.evidence < _CLEARLY * as_given.evidence or best.evidence / chance < needed:
+            return as_given, as_given.evidence
     return best, best.evidence / chance
 
 
@@ -63,7 +68,7 @@ def settle_scale(a: Sites, b: Sites, target: Target, fitted: Transform, prior: P
             return bool(near < 0.025)
         if target.information(free) < _CLEARLY * target.information(option):
             return True
-        return near < 0.1 and target.improvement(option.apply(target.xy), free.apply(target.xy)) < 3
+        return target.improvement(option.apply(target.xy), free.apply(target.xy)) < (3 if near < 0.1 else 2)
 
     as_given, by_density = at(given), np.log(a.pitch / b.pitch / given)
     if abs(by_density) > 0.025 and prior.on_grids:
