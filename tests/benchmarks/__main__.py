@@ -15,7 +15,7 @@ TOPICS = [path.stem.removeprefix("bench_") for path in sorted(Path(__file__).par
 
 
 def cell(value):
-    if pd.isna(value) or not isinstance(value, float):
+    if pd.isna(value) or not pd.api.types.is_float(value):
         return "" if pd.isna(value) else str(value)
     return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 3}f}"
 

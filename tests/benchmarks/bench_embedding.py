@@ -101,7 +101,13 @@ def plain_mixture(adata):
 
 
 def paper(_):
-    yield fit(cases.sections(DATA, PAIR), plain_mixture, seeds=[0], preset="paper")
+    adata = cases.sections(DATA, PAIR)
+    yield {"Batch": 128} | fit(adata, plain_mixture, seeds=[0], preset="paper")
+
+
+def paper_in_large_batches(_):
+    options = {"preset": "paper", "batch_size": 2048, "patience": 1500}
+    yield {"Batch": 2048} | fit(cases.sections(DATA, PAIR), plain_mixture, seeds=[0], **options)
 
 
 def cells(_):
@@ -191,4 +197,4 @@ def scale(_):
     return [fresh(on_cells, count) for count in (100_000, 1_000_000)]
 
 
-PARTS = [dlpfc, pair, paper, cells, platforms, denoising, ablation, speed, scale]
+PARTS = [dlpfc, pair, paper, paper_in_large_batches, cells, platforms, denoising, ablation, speed, scale]
