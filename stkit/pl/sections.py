@@ -65,9 +65,8 @@ def summary(results: Results, *, topics: Sequence[str] = tuple(_words.TOPICS)) -
     found = [finding for finding in findings if finding not in flagged]
     if len(flagged) > _MOST_FINDINGS:
         flagged[_MOST_FINDINGS:] = [f"{len(flagged) - _MOST_FINDINGS} more are in the sections below."]
-    yield bullets(
-        "What was found", found[: 2 * _MOST_FINDINGS] or ["Nothing on this topic was run."], "plain"
-    )
+    nothing = "Only what is listed below." if flagged else "Nothing on this topic was run."
+    yield bullets("What was found", found[: 2 * _MOST_FINDINGS] or [nothing], "plain")
     concerns = flagged or ["None of the built-in checks raised a concern."]
     yield bullets("What needs a look", concerns, "warn" if flagged else "good")
     if len(skipped := results.run.get("skipped", ())):
