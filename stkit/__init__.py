@@ -1,32 +1,6 @@
 """Align, stack, merge and embed spatial transcriptomics slices."""
 
-from importlib import import_module
-from types import ModuleType
+import lazy_loader
 
-from stkit.errors import InputError, SolverError
-
-__version__ = "0.1.0"
-__all__ = [
-    "InputError",
-    "SolverError",
-    "datasets",
-    "io",
-    "metrics",
-    "pipeline",
-    "pl",
-    "pp",
-    "report",
-    "serve",
-    "tl",
-]
-
-
-def __getattr__(name: str) -> ModuleType:
-    """Load each subpackage on first use, so that `import stkit` stays light."""
-    if name in __all__:
-        return import_module(f"stkit.{name}")
-    raise AttributeError(f"module 'stkit' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__version__ = "0.2.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -47,6 +47,33 @@ def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str
     return members
 
 
+def donors(adata: AnnData, slice_key: str = keys.SLICE) -> np.ndarray:
+    """The name of each spot's donor. A specimen without one is its own donor."""
+    names, rows = np.empty(adata.n_obs, object), slice_rows(adata, slice_key)
+    for specimen, members in specimens(adata, slice_key).items():
+        names[np.concatenate([rows[name] for name in members])] = specimen
+    if keys.DONOR in adata.obs:
+        given = adata.obs[keys.DONOR].notna().to_numpy()
+        names[given] = adata.obs[keys.DONOR][given].astype(str).to_numpy(object)
+    return names
+
+
+def panels(adata: AnnData) -> tuple[np.ndarray, np.ndarray]:
+    """Which genes each panel measured, as panels × genes, and each spot's panel.
+
+    X holds zero where a gene was not measured, and that zero is no observation.
+    """
+    if keys.MEASURED not in adata.varm or keys.PANEL not in adata.obs:
+        return np.ones((1, adata.n_vars), bool), np.zeros(adata.n_obs, int)
+    present, panel = np.unique(adata.obs[keys.PANEL].to_numpy(int), return_inverse=True)
+    return np.asarray(adata.varm[keys.MEASURED], bool).T[present], panel
+
+
+def common_genes(adata: AnnData) -> np.ndarray:
+    """Column numbers of the genes that were measured at every spot."""
+    return np.flatnonzero(panels(adata)[0].all(axis=0))
+
+
 def describe_spot(adata: AnnData, row: int, slice_key: str = keys.SLICE) -> str:
     """Name a spot and its slice, for an error message."""
     place = f" of slice {str(adata.obs[slice_key].iloc[row])!r}" if slice_key in adata.obs else ""

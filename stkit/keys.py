@@ -5,7 +5,9 @@ UNS = "stkit"
 # obs: about a slice, repeated on its spots so that subsetting keeps it right
 SLICE = "slice"
 SPECIMEN = "specimen"
+DONOR = "donor"
 CONDITION = "condition"
+PANEL = "panel"  # the slice's column of varm["measured"]
 UM_PER_UNIT = "um_per_unit"  # NaN where unknown
 SLICE_Z = "slice_z"  # micrometres; NaN where unknown
 STACK = "stack"  # the slice whose frame this one was moved into
@@ -15,6 +17,7 @@ LABEL = "label"
 CONFIDENCE = "alignment_confidence"
 MATCHED = "alignment_matched"
 DOMAIN = "domain"
+DOMAIN_CONFIDENCE = "domain_confidence"
 CENTER_CLUSTER = "center_cluster"
 
 # obsm
@@ -27,6 +30,10 @@ UNAVERAGED = "_unaveraged"  # after an embedding's key: its inputs before averag
 UMAP = "X_umap"
 DECODER_CODE = "X_decoder"
 NMF = "X_nmf"
+IMAGE = "X_image"
+
+# varm: genes × panels, only where slices measured different genes
+MEASURED = "measured"
 
 # obsp, and the entry of uns["stkit"] that describes it
 ALIGNMENT = "alignment"

@@ -10,8 +10,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys
+from stkit._core.rows import log_normalize
 from stkit.errors import InputError
-from stkit.transport.rows import log_normalize
 
 __all__ = [
     "counts",
@@ -63,7 +63,7 @@ def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SL
 
 def find_counts(adata: AnnData) -> AnnData:
     """`adata` itself if X holds its best counts, else a new object with a counts layer or `raw` as X."""
-    options = [(adata.layers[name], adata.var) for name in adata.layers if name.lower() in _COUNT_LAYERS]
+    options = [(adata.layers[name], adata.var) for name in adata.layers if str(name).lower() in _COUNT_LAYERS]
     if adata.raw is not None:
         options.append((adata.raw.X, adata.raw.var))
     if not options:
@@ -111,7 +111,7 @@ def _fault(values: sparse.csr_matrix, rows: np.ndarray, flagged: bool) -> str | 
     if sample.data.max() < 25:
         sums = np.array([spot.sum() for spot in spots])
         spread = np.ptp(sums) / sums.mean() - 1e-5
-        for base in np.log([np.e, 2, 10]):
+        for base in (1, np.log(2), np.log(10)):
             totals = np.array([np.expm1(base * spot).sum() for spot in spots])
             same_totals = len(spots) > 4 and np.ptp(totals) / totals.mean() < min(0.02, spread / 5)
             undone = _share_of_multiples([np.expm1(base * level) for level in levels])
@@ -195,7 +195,7 @@ def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = ke
 def _pieces(xy: np.ndarray) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
-    from stkit.transport.points import nearest
+    from stkit._core.points import nearest
 
     points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
     ends = nearest(points, points, 16)[1]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 import stkit
-from stkit.transport.transform import Transform, rotation
+from stkit.registration.transform import Transform, rotation
 
 PASTE = {"overlap": 1.0, "warp": False, "scale": 1.0}
 

@@ -8,7 +8,8 @@ import stkit
 
 ROOT = Path(__file__).parents[1]
 LEVELS = [
-    {"transport", "contrastive", "metrics"},
+    {"_core", "errors", "keys", "_shipped"},
+    {"registration", "transport", "embedding", "domains", "metrics"},
     {"pp", "io", "_access"},
     {"pl", "tl", "datasets"},
     {"pipeline", "report", "serve"},
@@ -31,7 +32,7 @@ def test_imports_run_one_way():
         for name in imported(path):
             package, part, *_ = [*name.split("."), ""]
             assert package != "stkit" or level.get(part, 0) <= own, f"{path} imports {name}"
-            assert package != "anndata" or own > 0, f"{path} imports {name}"
+            assert package != "anndata" or own > 1, f"{path} imports {name}"
 
 
 def test_the_api_page_lists_every_verb():

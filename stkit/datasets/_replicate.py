@@ -5,7 +5,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys, pp
-from stkit.transport.transform import rotation
+from stkit.registration.transform import rotation
 
 _GRID_SIDE = 40
 _GRID_MIDDLE = 15.0

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from stkit import io, keys
 from stkit.errors import InputError
-from stkit.transport.transform import rotation
+from stkit.registration.transform import rotation
 
 _LAYERS = ["L1", "L2", "L3", "L4", "L5", "WM"]
 _LAYER_DEPTHS = [0.14, 0.29, 0.52, 0.66, 0.86]

@@ -11,7 +11,7 @@ from stkit import keys
 from stkit.errors import InputError
 
 if TYPE_CHECKING:
-    from stkit.transport.transform import Transform
+    from stkit.registration.transform import Transform
 
 
 def library_key(slice_name: str) -> str:

@@ -14,7 +14,7 @@ from stkit.io._export import file_names
 from stkit.io._images import tissue_image, warp_image
 
 if TYPE_CHECKING:
-    from stkit.transport.transform import Transform
+    from stkit.registration.transform import Transform
 
 
 def _package() -> Any:
@@ -46,7 +46,7 @@ def to_spatialdata(
     in `aligned` (`aligned_1` and so on for several stacks). SpatialData has no smooth warps, so a warped
     slice's rigid part leads to `rigid`, and a warped copy of its spots and image lies in `aligned`.
     """
-    from stkit.transport.points import spacing
+    from stkit._core.points import spacing
 
     package = _package()
     models, moves = package.models, package.transformations

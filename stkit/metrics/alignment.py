@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from stkit.transport import points
+from stkit._core import points
 
 
 def _codes(labels_a: Any, labels_b: Any) -> list[np.ndarray]:

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import entr
 
+from stkit._core import points
+from stkit._core.threads import blocks, spread
 from stkit.errors import InputError
-from stkit.transport import points
-from stkit.transport.threads import blocks, spread
 
 _CANDIDATES = 8
 _WIDEST = np.cos(np.radians(76))  # between a hexagonal grid's 60 degrees and a square grid's 90

@@ -1,10 +1,10 @@
 """Tests of differential expression: rank sums between spots, and moderated t between specimens."""
 
 import numpy as np
-from numba import njit
 from scipy import sparse, special
 
-from stkit.transport.threads import spread
+from stkit._core.jit import jit
+from stkit._core.threads import spread
 
 
 def rank_sums(values: sparse.csr_matrix, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +31,7 @@ def rank_sums(values: sparse.csr_matrix, labels: np.ndarray) -> tuple[np.ndarray
     return sums.T, ties
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _add_ranks(entries: np.ndarray, sizes: np.ndarray, sums: np.ndarray) -> float:
     entries = entries.view(np.int64)
     entries = entries[np.searchsorted(entries, 1 << 32) :]  # without stored zeros

@@ -20,9 +20,9 @@ from stkit.pipeline._slices import Slices
 from stkit.pipeline._steps import PLAN, Skip, Step
 from stkit.pipeline._workers import Pool, connect, in_process, resumable
 from stkit.pipeline._workspace import Workspace, fingerprint, keep, recall, versions
+from stkit.registration.pair import Settings
 from stkit.tl._align import align_loaded
 from stkit.tl._align_pair import Inputs, check_settings
-from stkit.transport.pair import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from stkit.errors import InputError
 from stkit.pipeline._workspace import Workspace, fingerprint, keep, recall
-from stkit.transport.pair import PairAlignment
-from stkit.transport.transform import Transform
+from stkit.registration.pair import PairAlignment
+from stkit.registration.transform import Transform
 
 Pool = Callable[[Sequence[partial]], Iterator[tuple[int, Any]]]  # yields numbered results as they finish
 

@@ -11,9 +11,9 @@ from anndata import AnnData
 from bokeh.models.annotations.legends import ScaleBar
 
 from stkit import _access, pp
+from stkit._core.points import nearest
 from stkit.errors import InputError
 from stkit.pl._style import GREY, RAMP, Colors, colors_of, finish, palette, sample, style
-from stkit.transport.points import nearest
 
 MAX_DOTS = 20_000  # more are rasterised
 MAX_OVERLAID = 150_000  # a small panel's pixels could show no more

@@ -3,46 +3,17 @@
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import wraps
-from importlib import import_module
 from inspect import signature
 from typing import Any
 
-_HOMES = {
-    "align": "_align",
-    "align_pair": "_align_pair",
-    "benchmark": "_integration",
-    "center": "_center",
-    "center_clusters": "_center_clusters",
-    "center_transforms": "_center",
-    "check_center": "_center_check",
-    "coherence": "_coherence",
-    "compare_conditions": "_conditions",
-    "markers": "_markers",
-    "check_denoising": "_denoise",
-    "decode": "_denoise",
-    "denoise": "_denoise",
-    "domain_sharing": "_domains",
-    "domains": "_domains",
-    "embed": "_embed",
-    "fit_decoder": "_denoise",
-    "integration_scores": "_integration",
-    "label_flows": "_neighbours",
-    "paga": "_neighbours",
-    "alignment_benchmark": "_alignment_scores",
-    "alignment_scores": "_alignment_scores",
-    "pair_transforms": "_align",
-    "stack": "_stack",
-    "transfer_labels": "_transfer",
-    "transforms": "_align",
-    "umap": "_neighbours",
-}
-__all__ = list(_HOMES)
+import lazy_loader
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'stkit.tl' has no attribute {name!r}")
-    return globals().setdefault(name, _suggesting(getattr(import_module(f"stkit.tl.{_HOMES[name]}"), name)))
+    verb = globals()[name] = _suggesting(_load(name))
+    return verb
 
 
 def _suggesting(verb: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +29,3 @@ def _suggesting(verb: Callable[..., Any]) -> Callable[..., Any]:
 
     checked.__module__ = __name__  # where pickle finds it
     return checked
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from stkit import _access, keys
 from stkit.errors import InputError
+from stkit.registration import pair, series
+from stkit.registration.pair import CostName, PairAlignment, Settings
+from stkit.registration.transform import Transform
 from stkit.tl._align_pair import Inputs, check_landmarks, check_settings
-from stkit.transport import pair, series
-from stkit.transport.pair import CostName, PairAlignment, Settings
-from stkit.transport.transform import Transform
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from scipy import sparse
 
 from stkit import _access, keys, pp
 from stkit.errors import InputError
-from stkit.transport import pair
-from stkit.transport.frame import Slice
-from stkit.transport.pair import CostName, PairAlignment, Settings
+from stkit.registration import pair
+from stkit.registration.frame import Slice
+from stkit.registration.pair import CostName, PairAlignment, Settings
 
 logger = logging.getLogger(__name__)
 

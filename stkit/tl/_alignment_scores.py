@@ -12,10 +12,11 @@ from scipy import sparse
 from tqdm import tqdm
 
 from stkit import _access, keys, metrics
+from stkit._core import points
+from stkit._core.threads import spread
+from stkit.registration import pair
 from stkit.tl._align import pair_transforms, stored
 from stkit.tl._align_pair import Inputs
-from stkit.transport import pair, points
-from stkit.transport.threads import spread
 
 _SCORES = ["plan_accuracy", "overlap", "neighbour_agreement", "coverage", "ceiling"]
 _FULL_OVERLAP = {"α = 0": 0.0, "α = 1": 1.0, "PASTE": 0.1}

@@ -13,15 +13,15 @@ from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
 
 from stkit import _access, keys
+from stkit._core.threads import one_blas_thread, spread
 from stkit.errors import InputError
+from stkit.registration import pair
+from stkit.registration.frame import Slice
+from stkit.registration.spotwise import sharpen
+from stkit.registration.transform import Transform
 from stkit.tl._align import align, is_aligned, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
-from stkit.transport import pair
 from stkit.transport.center import Merger, Settings
-from stkit.transport.frame import Slice
-from stkit.transport.spotwise import sharpen
-from stkit.transport.threads import one_blas_thread, spread
-from stkit.transport.transform import Transform
 
 logger = logging.getLogger(__name__)
 

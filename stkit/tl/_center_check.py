@@ -7,11 +7,11 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from stkit.contrastive.decoder import halves
+from stkit._core.rows import log_normalize
+from stkit._core.threads import one_blas_thread
+from stkit.embedding.decoder import halves
 from stkit.tl._center import center_transforms, read_slices, stored_center
 from stkit.transport.center import Merger, Settings
-from stkit.transport.rows import log_normalize
-from stkit.transport.threads import one_blas_thread
 
 _GENES = 200
 _COLUMNS = ["specimen", "template", "center", "template_alone", "merging_helps", "statement"]

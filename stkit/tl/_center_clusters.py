@@ -8,11 +8,11 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
+from stkit._core import points
+from stkit._core.rows import dense, log_normalize
 from stkit.errors import InputError
+from stkit.registration.pair import Slice
 from stkit.tl._center import CENTER, read_slices, stored_center
-from stkit.transport import points
-from stkit.transport.pair import Slice
-from stkit.transport.rows import dense, log_normalize
 
 _SAMPLE = 10_000
 _MOST_CLUSTERS = 12

@@ -5,10 +5,10 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
+from stkit._core.rows import row_sums
 from stkit.errors import InputError
 from stkit.metrics.coherence import coherence_scores
 from stkit.pp import counts
-from stkit.transport.rows import row_sums
 
 
 def coherence(

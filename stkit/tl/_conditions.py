@@ -7,10 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys, pp
+from stkit._core import points
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust, moderated_t
 from stkit.tl._markers import refuse_fitted
-from stkit.transport import points
 
 _LEAST_SPOTS = 10  # of a domain in a specimen, for that specimen to count
 _LEAST_COUNTS = 10  # of a gene in a comparison

@@ -8,11 +8,14 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys, pp
-from stkit.contrastive import decoder, graph, inputs
+from stkit._core.neighbours import links, spatial_neighbours
+from stkit._core.pca import principal_axes
+from stkit._core.points import nearest
+from stkit._core.sampling import sample
+from stkit._core.threads import blocks
+from stkit.embedding import decoder, inputs
 from stkit.errors import InputError
 from stkit.tl._embed import embed, embedding
-from stkit.transport.points import nearest
-from stkit.transport.threads import blocks
 
 _DEFAULT_GENES = 3000
 _DEFAULT_VALUES = 2**29  # 2 GB
@@ -115,7 +118,7 @@ def check_denoising(
         list(_access.slice_rows(adata, slice_key).values()),
     )
     if adata.n_obs > max_spots:
-        slices = [slices[number] for number in graph.sample(len(slices), _CHECKED_SLICES, random)]
+        slices = [slices[number] for number in sample(len(slices), _CHECKED_SLICES, random)]
         size = max(max_spots // len(slices), 1)
         slices = [rows[nearest(xy[rows], np.median(xy[rows], axis=0)[None], size)[1][0]] for rows in slices]
     rows = np.concatenate(slices)
@@ -129,10 +132,10 @@ def check_denoising(
     fitted, code = decoder.fit_decoder(first, half.obsm[keys.EMBEDDING], random)
 
     x, truth, n = pp.log_normalize(first), pp.log_normalize(second), len(rows)
-    near = graph.spatial_neighbours(xy, list(_access.slice_rows(half).values()), 14)
-    around = graph.links(np.c_[np.arange(n), near], 1 / 15, n)
+    near = spatial_neighbours(xy, list(_access.slice_rows(half).values()), 14)
+    around = links(np.c_[np.arange(n), near], 1 / 15, n)
     mean = np.asarray(x.mean(axis=0))
-    axes = inputs.principal_axes(x, np.full((n, 1), n**-0.5, np.float32), 15, random)
+    axes = principal_axes(x, np.full((n, 1), n**-0.5, np.float32), 15, random)
     methods = {
         "stkit": lambda part: fitted(code[part], np.arange(x.shape[1])),
         "Rank-15 PCA": lambda part: (x[part] @ axes - mean @ axes) @ axes.T + mean,

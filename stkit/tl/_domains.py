@@ -8,9 +8,9 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
-from stkit.contrastive.borders import redraw
-from stkit.contrastive.clustering import graph_clusters, mixture_clusters
-from stkit.contrastive.smoothing import regional
+from stkit.domains.borders import redraw
+from stkit.domains.clustering import graph_clusters, mixture_clusters
+from stkit.embedding.smoothing import regional
 from stkit.errors import InputError
 from stkit.tl._embed import categories, embedding
 

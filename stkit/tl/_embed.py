@@ -9,8 +9,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys, pp
-from stkit.contrastive.inputs import prepare
-from stkit.contrastive.settings import PRESETS
+from stkit.embedding.inputs import prepare
+from stkit.embedding.settings import PRESETS
 from stkit.errors import InputError
 
 
@@ -35,7 +35,7 @@ def embed(
     device
         A torch device. "auto" takes a CUDA GPU if there is one, else the CPU.
     **settings
-        Fields of `stkit.contrastive.settings.Settings` to change, such as `steps=600`.
+        Fields of `stkit.embedding.settings.Settings` to change, such as `steps=600`.
 
     Notes
     -----
@@ -52,7 +52,7 @@ def embed(
         raise InputError(
             "No spot has any counts, so there is nothing to embed. Put counts in X or name a layer."
         )
-    from stkit.contrastive import training
+    from stkit.embedding import training
 
     device, random = training.choose_device(device), np.random.default_rng(rng)
     couplings = _good_couplings(adata, slices) if chosen.use_alignment else None

@@ -7,9 +7,11 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys, pp
-from stkit.contrastive import graph
-from stkit.contrastive.clustering import mixture_clusters
-from stkit.contrastive.inputs import slice_numbers, slice_pca
+from stkit._core.neighbours import links, spatial_neighbours
+from stkit._core.sampling import sample
+from stkit.domains.clustering import mixture_clusters
+from stkit.embedding import graph
+from stkit.embedding.inputs import slice_numbers, slice_pca
 from stkit.metrics import integration
 from stkit.tl._embed import categories, embedding
 
@@ -46,7 +48,7 @@ def integration_scores(
     """
     z, labels = embedding(adata, embedding_key, slice_key), _codes(adata, label_key, keys.LABEL)
     batch = slice_numbers(list(_access.slice_rows(adata, slice_key).values()))
-    rows = graph.sample(len(z), max_spots, np.random.default_rng(rng))
+    rows = sample(len(z), max_spots, np.random.default_rng(rng))
     scores = integration.integration_scores(z[rows], batch[rows], labels[rows])
     scores |= integration.agreement(labels, _codes(adata, domain_key, keys.DOMAIN))
     return pd.Series(scores).dropna().rename_axis("score").reset_index(name="value")
@@ -81,7 +83,7 @@ def benchmark(
     neighbours, or 15 without labels. Scores that the data cannot give are left out.
     """
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
-    rows = graph.sample(adata.n_obs, max(graph.GRAPH_SPOTS, max_spots), random)
+    rows = sample(adata.n_obs, max(graph.GRAPH_SPOTS, max_spots), random)
     extra = [embeddings] if isinstance(embeddings, str) else embeddings
     named = {"stkit": keys.EMBEDDING} | {key: key for key in extra}
     supplied = {name: embedding(adata, key, slice_key)[rows] for name, key in named.items()}
@@ -101,14 +103,14 @@ def benchmark(
 
     plain = slice_pca(x[rows], [np.arange(len(rows))], _COMPONENTS, random)
     centred = slice_pca(x, slices, _COMPONENTS, random)
-    near = np.c_[np.arange(len(xy)), graph.spatial_neighbours(xy, slices, 29)]
-    steps = (graph.links(near[:, :k], 1 / k, len(xy)) for k in (15, 7, 30))
+    near = np.c_[np.arange(len(xy)), spatial_neighbours(xy, slices, 29)]
+    steps = (links(near[:, :k], 1 / k, len(xy)) for k in (15, 7, 30))
     averaged = max(
         (step[rows] @ (step @ centred) for step in steps),
         key=lambda z: agreement(z, restarts=3).get("ARI", 0),
     )
     methods = {"PCA": plain, "Harmony": _harmony(plain, batch, rng), "Neighbour-averaged PCA": averaged}
-    few = graph.sample(len(rows), max_spots, random)
+    few = sample(len(rows), max_spots, random)
     table = [
         {"method": name} | agreement(z) | integration.integration_scores(z[few], batch[few], labels[few])
         for name, z in (methods | supplied).items()

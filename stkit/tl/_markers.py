@@ -9,10 +9,10 @@ from anndata import AnnData
 from scipy import sparse, special
 
 from stkit import _access, keys, pp
+from stkit._core import points
+from stkit._core.rows import log_normalize, row_sums, with_data
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust, rank_sums
-from stkit.transport import points
-from stkit.transport.rows import log_normalize, row_sums, with_data
 
 _SAMPLE = 256
 

@@ -5,7 +5,9 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
-from stkit.contrastive import graph, layout
+from stkit._core.neighbours import most_alike
+from stkit._core.sampling import sample
+from stkit.embedding import graph, layout
 from stkit.errors import InputError
 from stkit.metrics.integration import paga_connectivity
 from stkit.tl._embed import categories, embedding
@@ -30,7 +32,7 @@ def _labelled(labels: pd.Categorical, rows: np.ndarray, place: str, rng: np.rand
     rows = rows[labels.codes[rows] >= 0]
     if not len(rows):
         raise InputError(f"No spot has a value in {place}. Fill it in, or name another column.")
-    return rows[graph.sample(len(rows), graph.GRAPH_SPOTS, rng)]
+    return rows[sample(len(rows), graph.GRAPH_SPOTS, rng)]
 
 
 def paga(
@@ -52,7 +54,7 @@ def paga(
     labels, z = categories(adata, groups), embedding(adata, embedding_key)
     rows = _labelled(labels, np.arange(len(z)), f"obs[{groups!r}]", np.random.default_rng(rng))
     labels = labels[rows].remove_unused_categories()
-    connectivity = paga_connectivity(graph.most_alike(z[rows], 14)[1], labels.codes.astype(int))
+    connectivity = paga_connectivity(most_alike(z[rows], 14)[1], labels.codes.astype(int))
     tree = minimum_spanning_tree(-np.triu(connectivity)).toarray() < 0
     a, b = np.triu_indices(len(connectivity), 1)
     names = labels.categories.astype(str)
@@ -94,9 +96,7 @@ def label_flows(
         )
         for name in (source, target)
     )
-    matches = pd.DataFrame(
-        {"source": labels[a], "target": labels[b[graph.most_alike(z[b], 1, z[a])[1][:, 0]]]}
-    )
+    matches = pd.DataFrame({"source": labels[a], "target": labels[b[most_alike(z[b], 1, z[a])[1][:, 0]]]})
     flows = matches.groupby(["source", "target"], observed=True).size().reset_index(name="spots")
     flows["fraction"] = flows["spots"] / flows.groupby("source", observed=True)["spots"].transform("sum")
     return flows.astype({"source": str, "target": str})

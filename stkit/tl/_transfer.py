@@ -6,9 +6,9 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys
+from stkit._core import points
 from stkit.errors import InputError
 from stkit.tl._align import align, is_aligned, stored
-from stkit.transport import points
 
 
 def transfer_labels(

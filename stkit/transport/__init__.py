@@ -1,1 +1,1 @@
-"""Optimal transport and registration on plain arrays."""
+"""Fused Gromov–Wasserstein transport on arrays, and the centre slice with its NMF."""

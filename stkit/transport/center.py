@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from stkit.transport import fgw, nmf, points
+from stkit._core import points
+from stkit._core.rows import log_normalize, row_sums, scale_rows
+from stkit._core.threads import blocks, spread
+from stkit.registration.features import joint_features
+from stkit.registration.frame import Framed, Slice
+from stkit.registration.overlap import Context, soft_plan
+from stkit.registration.pair import CostName
+from stkit.registration.register import smoothing
+from stkit.registration.transform import Transform
+from stkit.transport import fgw, nmf
 from stkit.transport.costs import PSEUDOCOUNT, Cost
-from stkit.transport.features import joint_features
-from stkit.transport.frame import Framed, Slice
 from stkit.transport.nmf import Factors
-from stkit.transport.overlap import Context, soft_plan
-from stkit.transport.pair import CostName
 from stkit.transport.problem import Problem
-from stkit.transport.register import smoothing
-from stkit.transport.rows import log_normalize, row_sums, scale_rows
-from stkit.transport.threads import blocks, spread
-from stkit.transport.transform import Transform
 
 _TOLERANCE = 1e-3
 _POOLS = 300

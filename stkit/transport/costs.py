@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
-from stkit.transport.rows import dense, row_sums, scale_rows, with_data
-from stkit.transport.threads import blocks, spread
+from stkit._core.jit import jit
+from stkit._core.rows import dense, row_sums, scale_rows, with_data
+from stkit._core.threads import blocks, spread
 
 PSEUDOCOUNT = 0.01
 _BLOCK_VALUES = 2**20
@@ -74,7 +74,7 @@ class Cost:
         return (row_means @ self.row)[:, None] + column_means @ self.column - left @ right.T - thin
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@jit(fastmath=True)
 def _dots(
     left: np.ndarray,
     starts: np.ndarray,

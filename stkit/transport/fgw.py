@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from stkit.transport import geometry, points
+from stkit._core import points
+from stkit._core.threads import spread
+from stkit.transport import geometry
 from stkit.transport.problem import Problem
-from stkit.transport.threads import spread
 from stkit.transport.tiles import Tile, split
 
 _COARSENING = 6

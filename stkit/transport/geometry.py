@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from stkit.transport import points
-from stkit.transport.threads import blocks, spread
+from stkit._core import points
+from stkit._core.jit import jit
+from stkit._core.threads import blocks, spread
 
 _EXACT_ENTRIES = 20_000
 
@@ -77,7 +77,7 @@ def distortion(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray) -> float:
     )
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@jit(fastmath=True)
 def _distortion(values: np.ndarray, start: int, stop: int) -> float:
     ax, ay, bx, by, mass = values[0], values[1], values[2], values[3], values[4]
     total = 0.0
@@ -91,7 +91,7 @@ def _distortion(values: np.ndarray, start: int, stop: int) -> float:
     return total
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@jit(fastmath=True)
 def _profile(spots: np.ndarray, xs: np.ndarray, ys: np.ndarray, weights: np.ndarray) -> np.ndarray:
     out = np.empty((len(spots), len(weights)), np.float32)
     for spot in range(len(spots)):
@@ -101,7 +101,7 @@ def _profile(spots: np.ndarray, xs: np.ndarray, ys: np.ndarray, weights: np.ndar
     return out
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@jit(fastmath=True)
 def gaps(a: np.ndarray, b: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Squared distance between the given rows of `a` and of `b`."""
     out = np.empty(len(rows))

@@ -8,13 +8,14 @@ from functools import reduce
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from scipy import sparse
 
-from stkit.transport.rows import row_sums
-from stkit.transport.threads import blocks, spread
+from stkit._core.jit import jit
+from stkit._core.rows import row_sums
+from stkit._core.threads import blocks, spread
 
 _TINY = np.float32(1e-12)
 _LANES = 16  # float32 values in a cache line
@@ -138,7 +139,7 @@ def _add_scaled(typing, total, row, vectors, own, others, other, value, lanes): 
     return types.void(rows, index, rows, index, rows, index, types.float32, lanes), build
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _kl_rows(starts, genes, values, importance, weights, loadings, shares, stride, lanes):  # type: ignore[no-untyped-def]
     pull = np.empty((1, len(lanes)), np.float32)
     for row in range(len(weights)):

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from stkit.transport import geometry, points
+from stkit._core import points
+from stkit.transport import geometry
 from stkit.transport.costs import Cost
 
 SMALL = 500_000  # pairs of spots, up to which every pair is offered

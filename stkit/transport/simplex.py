@@ -4,8 +4,8 @@ POT's sparse solver always starts cold, and conditional gradient solves a run of
 """
 
 import numpy as np
-from numba import njit
 
+from stkit._core.jit import jit
 from stkit.errors import SolverError
 
 _PIVOTS_PER_NODE = 5_000
@@ -52,7 +52,7 @@ def transport(
     return flows, potential[n_rows:-1]
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _first_tree(
     tails: np.ndarray,
     heads: np.ndarray,
@@ -103,7 +103,7 @@ def _first_tree(
     return parent, arc, net, upward, potential
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _pivot(
     tails: np.ndarray,
     heads: np.ndarray,

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from stkit.transport import fgw, geometry, points
+from stkit._core import points
+from stkit._core.threads import spread
+from stkit.registration.transform import Transform, procrustes, rotation
+from stkit.transport import fgw, geometry
 from stkit.transport.problem import Problem
 from stkit.transport.simplex import transport
-from stkit.transport.threads import spread
-from stkit.transport.transform import Transform, procrustes, rotation
 
 _ANGLES = 24
 _SKETCH = 36  # groups on which every turn is tried

@@ -6,10 +6,11 @@ A tile may redistribute only the mass that it holds, so the whole plan stays fea
 from functools import cached_property
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
-from stkit.transport import geometry, points
+from stkit._core import points
+from stkit._core.jit import jit
+from stkit.transport import geometry
 from stkit.transport.problem import SMALL, Problem
 from stkit.transport.simplex import transport
 
@@ -145,7 +146,7 @@ class Tile:
                 return old, flows, value
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _best_priced(costs: np.ndarray, prices: np.ndarray, count: int) -> np.ndarray:
     """For each row, the cheapest column after prices in each of `count` interleaved classes."""
     best = np.zeros((len(costs), count), np.intp)

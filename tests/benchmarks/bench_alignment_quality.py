@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import stkit
-from stkit.transport import points
+from stkit._core import points
 from tests import cases
 from tests.benchmarks.measure import DATA
 from tests.cases import PASTE, moved

@@ -8,8 +8,8 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from stkit import datasets, io, metrics, pp, tl
-from stkit.transport import points
-from stkit.transport.pair import expression_cost
+from stkit._core import points
+from stkit.registration.pair import expression_cost
 from tests import cases
 from tests.benchmarks.measure import DATA, fresh, paste, paste_on_dlpfc, peak_gb, seconds
 

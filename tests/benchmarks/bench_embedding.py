@@ -9,7 +9,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.utils.extmath import randomized_svd
 
 from stkit import datasets, io, pp, tl
-from stkit.transport.points import averager
+from stkit._core.points import averager
 from tests import cases
 from tests.benchmarks.measure import DATA, fresh, paste_on_dlpfc, peak_gb, seconds
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from stkit import datasets
-from stkit.transport import points
-from stkit.transport.transform import procrustes
+from stkit._core import points
+from stkit.registration.transform import procrustes
 
 
 def test_sections_are_rigid_copies_unless_bent():

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from stkit import InputError, datasets, io, tl
-from stkit.transport.transform import Transform, Warp, rotation
+from stkit.registration.transform import Transform, Warp, rotation
 
 NAMES = ["a/b", "=1+1", "."]
 SPOTS = np.array([[40.0, 60], [200, 50], [150, 130], [70, 110]])

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from stkit import InputError
 from stkit.metrics.coherence import adjacent_pairs, coherence_scores, spatial_coherence
-from stkit.transport.transform import rotation
+from stkit.registration.transform import rotation
 
 
 def grid(hexagonal):

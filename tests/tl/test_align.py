@@ -88,7 +88,7 @@ def test_a_nan_names_its_slice_and_spot_before_any_solve(aligned, place, monkeyp
     adata = aligned.copy()
     adata.X, adata.obsm["rep"] = adata.X.toarray(), adata.X[:, :5].toarray()
     (adata.X if place == "X" else adata.obsm[place])[-2, 1] = np.nan
-    monkeypatch.delattr("stkit.transport.pair.align")
+    monkeypatch.delattr("stkit.registration.pair.align")
     with pytest.raises(InputError, match=f"'s3'.*{adata.obs_names[-2]}"):
         tl.align(adata, use_rep="rep" if place == "rep" else None)
 

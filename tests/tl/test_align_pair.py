@@ -9,8 +9,8 @@ from scipy import sparse
 
 import stkit
 from stkit import InputError
+from stkit._core import points
 from stkit.tl import align_pair
-from stkit.transport import points
 from tests import cases
 from tests.cases import PASTE, moved
 

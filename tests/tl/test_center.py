@@ -7,7 +7,8 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 
 from stkit import InputError, datasets, io, metrics, pp, tl
-from stkit.transport import pair, points
+from stkit._core import points
+from stkit.registration import pair
 
 
 def tissue(**options):

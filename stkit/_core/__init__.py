@@ -1,0 +1,1 @@
+"""Array utilities that the other packages share: neighbours, row operations, sampling and threads."""

@@ -1,0 +1,189 @@
+"""The one training loop. A step costs the same however many spots there are."""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch.nn import functional
+from tqdm import tqdm
+
+from stkit._core.points import spatial_order
+from stkit._core.sampling import sample
+from stkit._core.threads import blocks, one_torch_thread
+from stkit.domains.clustering import graph_clusters
+from stkit.embedding import losses
+from stkit.embedding.encoder import Batch, Network
+from stkit.embedding.graph import GRAPH_SPOTS, communities, mutual_neighbours, spatial_graph
+from stkit.embedding.inputs import Inputs, slice_numbers
+from stkit.embedding.settings import Settings
+from stkit.embedding.views import Views, community_views, uniform_views
+from stkit.errors import InputError, SolverError
+
+_SLICES_A_STEP = 4
+_PARTNER_SLICES = 3  # matched with each slice, on average, when there are too many to match all pairs
+_REMATCH = 100  # steps between searches for mutual neighbours
+_WINDOW = 25  # steps over which the loss is averaged
+_RAMP_START, _RAMP_STEPS = 5, 100  # of γ, the weight of community strength
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A trained encoder's output, and its mean loss over each 25 steps."""
+
+    z: np.ndarray
+    loss: np.ndarray
+    steps: int
+
+
+def choose_device(name: str) -> str:
+    """Resolve "auto", and check that any other device can hold a tensor."""
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return str(torch.zeros(1, device=name).device)
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(f"torch cannot use device {name!r} here. Pass 'auto' or 'cpu'.") from error
+
+
+@one_torch_thread()
+def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
+    """Find communities, with the first stage if asked, and train the encoder on views that respect them."""
+    graph = spatial_graph(inputs.xy, inputs.slices)
+    views = uniform_views(graph, len(inputs.slices), inputs.features.shape[1])
+    if settings.communities != "none":
+        points = inputs.guide
+        if settings.communities == "embedding":
+            plain = replace(settings, spatial_weight=0, triplet_weight=0, steps=settings.first_stage_steps)
+            points = _Trainer(inputs, views, plain, rng, device).run().z
+        community = np.zeros(len(inputs.xy), int)
+        for rows in inputs.slices:
+            community[rows] = (
+                communities(graph[rows][:, rows], rng)
+                if settings.communities == "spatial"
+                else graph_clusters(points[rows], rng, k=10)
+            )
+        views = community_views(inputs.features, graph, inputs.slices, community)
+    result = _Trainer(inputs, views, settings, rng, device).run()
+    if inputs.detail is None:
+        return result
+    return replace(result, z=_with_detail(result.z, inputs.guide, inputs.detail, settings.detail_weight, rng))
+
+
+def _with_detail(
+    z: np.ndarray, features: np.ndarray, detail: np.ndarray, weight: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Widely averaged spots are near copies of their neighbours, so each gets back some of what is its own.
+
+    Along every axis of `z` that is at most `weight` times the spread there, so cell types never outweigh regions.
+    """
+    rows = sample(len(z), GRAPH_SPOTS, rng)
+    centred = z[rows] - z[rows].mean(axis=0)
+    axes = np.linalg.svd(centred, full_matrices=False)[2]
+    slopes = np.linalg.lstsq(features[rows], centred @ axes.T, rcond=1e-4)[0]
+    room = (centred @ axes.T).std(axis=0) / ((detail[rows] @ slopes).std(axis=0) + 1e-12)
+    return z + detail @ np.float32(slopes * weight * np.minimum(room, 1) @ axes)
+
+
+class _Trainer:
+    def __init__(
+        self, inputs: Inputs, views: Views, settings: Settings, rng: np.random.Generator, device: str
+    ) -> None:
+        self.inputs, self.views, self.settings, self.rng, self.device = inputs, views, settings, rng, device
+        self.graph = views.keeping + sparse.identity(len(inputs.xy), np.float32, "csr")
+        # Faint components are reconstructed as faithfully as strong ones.
+        self.spread = self.tensor(inputs.guide.std(axis=0) + 1e-3) if settings.inputs == "components" else 1
+        self.pools = [rows[inputs.usable[rows]] for rows in inputs.slices]
+        self.slice_of = slice_numbers(inputs.slices)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(rng.integers(2**31)))
+            self.network = Network(inputs.features.shape[1], settings).to(device)
+
+    def run(self) -> Embedding:
+        settings, network = self.settings, self.network
+        optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
+        history: list[float] = []
+        means: list[float] = []
+        best, best_step = deepcopy(network), 0
+        for step in tqdm(range(settings.steps), "Embedding", disable=None, leave=False):
+            if step % _REMATCH == 0:
+                triplets = self.triplets(best if step else None)
+            if settings.anneal:
+                remaining = 1 - step / settings.steps
+                optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 2 * remaining)
+            optimiser.zero_grad()
+            loss = self.loss(
+                step, triplets[:, sample(triplets.shape[1], 1 + settings.batch_size // 4, self.rng)]
+            )
+            loss.backward()
+            optimiser.step()
+            history.append(loss.item())
+            if not np.isfinite(history[-1]):
+                raise SolverError(f"Training diverged at step {step}. Lower `learning_rate`.")
+            if len(history) % _WINDOW == 0 or len(history) == settings.steps:
+                means.append(float(np.mean(history[-_WINDOW:])))
+                if means[-1] == min(means):
+                    best, best_step = deepcopy(network), step
+                elif step > settings.min_steps and step - best_step > settings.patience:
+                    break
+        order = np.concatenate([rows[spatial_order(self.inputs.xy[rows])] for rows in self.inputs.slices])
+        return Embedding(self.encode(best, order)[np.argsort(order)], np.array(means), len(history))
+
+    def batch(self, spots: np.ndarray) -> Batch:
+        return Batch(spots, self.inputs.features, self.graph, self.device)
+
+    def tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
+
+    @torch.no_grad()
+    def encode(self, network: Network, spots: np.ndarray) -> np.ndarray:
+        parts = (self.batch(spots[part]) for part in blocks(len(spots), 4096))
+        return np.vstack([network(part).cpu().numpy() for part in parts])
+
+    def triplets(self, network: Network | None) -> np.ndarray:
+        """Anchors, their mutual neighbours in other slices and negatives from their own, as three rows."""
+        found = [np.zeros((3, 0), int)]
+        pairs = list(combinations(range(len(self.pools)), 2)) if self.settings.triplet_weight else []
+        if not pairs:
+            return found[0]
+        drawn = [pool[sample(len(pool), self.settings.match_spots, self.rng)] for pool in self.pools]
+        points = [self.encode(network, rows) if network else self.inputs.guide[rows] for rows in drawn]
+        for number in sample(len(pairs), _PARTNER_SLICES * len(drawn), self.rng):
+            a, b = pairs[number]
+            matches = mutual_neighbours(points[a], points[b], self.settings.n_matches)
+            for own, other, (anchor, positive) in zip((a, b), (b, a), matches, strict=True):
+                negative = self.rng.choice(drawn[own], len(anchor))
+                found.append(np.stack([drawn[own][anchor], drawn[other][positive], negative]))
+        return np.hstack(found)
+
+    def loss(self, step: int, triplets: np.ndarray) -> torch.Tensor:
+        settings, rng, network, views = self.settings, self.rng, self.network, self.views
+        pools = [self.pools[number] for number in sample(len(self.pools), _SLICES_A_STEP, rng)]
+        groups = [pool[sample(len(pool), max(settings.batch_size // len(pools), 2), rng)] for pool in pools]
+        spots, sizes = np.concatenate(groups), [len(group) for group in groups]
+        batch, projected = self.batch(spots), []
+        for mask_rate, drop_rate in zip(settings.mask_rates, settings.drop_rates, strict=True):
+            mask = self.tensor(rng.random(views.masking.shape) >= mask_rate * views.masking)
+            kept = rng.random(len(batch.keeping), np.float32) < (1 - drop_rate) * batch.keeping
+            view = network(batch, mask[self.slice_of[batch.nodes[: batch.sizes[1]]]], kept)
+            projected.append(network.head(view).split(sizes))
+        clean, gamma = network(batch), np.clip((step - _RAMP_START) / _RAMP_STEPS, 0, 1)
+        loss = self.tensor(np.zeros(()))
+        for group, p, q, z in zip(groups, *projected, clean.split(sizes), strict=True):
+            bonus = self.tensor(gamma * views.strength[group])
+            loss = loss + losses.info_nce(p, q, bonus, settings.temperature)
+            if settings.spatial_weight:
+                xy = self.tensor(self.inputs.xy[group] - self.inputs.xy[group[0]])
+                spatial = losses.spatial_constraint(z, xy if settings.spatial_distances else None)
+                loss = loss + settings.spatial_weight * spatial
+        loss = loss / (1 if settings.sum_slices else len(groups))
+        if triplets.size:
+            anchor, positive, negative = network(self.batch(triplets.ravel())).chunk(3)
+            hinge = functional.triplet_margin_loss(anchor, positive, negative, settings.margin)
+            loss = loss + settings.triplet_weight * hinge
+        if settings.reconstruction_weight:
+            error = functional.mse_loss(network.read_out(clean), batch.x[batch.order] / self.spread)
+            loss = loss + settings.reconstruction_weight * error
+        return loss

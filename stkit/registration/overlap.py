@@ -1,0 +1,122 @@
+"""Which spots of two registered slices have a counterpart, and how sure each match is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from stkit._core import points
+from stkit._core.rows import row_sums, scale_rows
+from stkit.registration.features import Sites
+from stkit.registration.field import Comparison, Field, robust_weights
+from stkit.registration.transform import Transform
+from stkit.transport.costs import Cost
+from stkit.transport.geometry import gaps
+
+_CONTEXT_WEIGHT = 0.1
+_POSITION_WEIGHT = 0.3
+_REACH = 0.9  # grid steps within which the other slice must have a spot
+_OUTLIER = 3.0  # times the usual difference between contexts, beyond which places are not alike
+
+
+@dataclass(frozen=True)
+class Context:
+    """Each spot's neighbourhood expression, in units where the slices typically differ by 1."""
+
+    a: np.ndarray
+    b: np.ndarray
+    rough_a: np.ndarray  # variance of the context around each spot
+    rough_b: np.ndarray
+
+    @classmethod
+    def of(
+        cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, width: float
+    ) -> "Context":
+        widths = width, width / transform.scale
+        fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]
+        moved, own = transform.apply(sites[1].xy), fields[1].at(sites[1].xy)[0]
+        trust: np.ndarray | float = 1.0
+        for _ in range(4):  # a region found in one slice only must not pass for usual disagreement
+            comparison = Comparison.of(fields[0], moved, own, trust)
+            residuals = comparison.residuals(comparison.directions(trust)[0])
+            trust = robust_weights(residuals) ** 4
+        metric = comparison.metric(trust, floor=0.25) / np.float32(np.sqrt(own.shape[1]))
+        values, roughness = [], []
+        for side, (mean, scale) in enumerate(comparison.standards):
+            values.append((fields[side].at(xy[side])[0] - mean) * scale @ metric)
+            at_sites = (fields[side].at(sites[side].xy)[0] - mean) * scale @ metric
+            moments = Sites(sites[side].xy, np.column_stack([at_sites, (at_sites**2).sum(axis=1)]))
+            around = Field(moments, 2 * widths[side]).at(xy[side])[0]
+            roughness.append(np.maximum(around[:, -1] - (around[:, :-1] ** 2).sum(axis=1), 0))
+        return cls(*values, *roughness)
+
+    @property
+    def unrelated(self) -> float:
+        """Squared distance between the contexts of two spots picked at random."""
+        return float(self.a.var(axis=0).sum() + self.b.var(axis=0).sum() + 1e-12)
+
+    def added_to(self, cost: Cost, xy_a: np.ndarray, moved_b: np.ndarray) -> Cost:
+        """`cost` plus squared distances between contexts and between registered positions."""
+        per_length = np.sqrt(_POSITION_WEIGHT) / max(points.pitch(xy_a), points.pitch(moved_b))
+        a, b = (
+            np.hstack([np.sqrt(_CONTEXT_WEIGHT) * own, per_length * xy])
+            for own, xy in ((self.a, xy_a), (self.b, moved_b))
+        )
+        return replace(
+            cost,
+            row=cost.row + (a**2).sum(axis=1),
+            column=cost.column + (b**2).sum(axis=1),
+            thin_left=np.hstack([cost.thin_left, 2 * a]),
+            thin_right=np.hstack([cost.thin_right, b]),
+        )
+
+    def confidence(self, plan: sparse.csr_matrix) -> list[np.ndarray]:
+        """From 0 to 1 for the spots of each slice: high where partners agree and a small error would not matter."""
+        entries = plan.tocoo()
+        rough = self.rough_a[entries.row] + self.rough_b[entries.col]
+        doubt = gaps(self.a, self.b, entries.row, entries.col) / 2 + 2 * rough
+        sureness = entries.data * np.exp(-doubt / self.unrelated)
+        return [
+            np.bincount(ends, sureness, count) / np.maximum(np.bincount(ends, entries.data, count), 1e-300)
+            for ends, count in zip((entries.row, entries.col), plan.shape, strict=True)
+        ]
+
+
+def soft_plan(
+    a: np.ndarray, b: np.ndarray, weights: tuple[np.ndarray, np.ndarray], context: Context
+) -> sparse.csr_matrix:
+    """A blurred plan between the spots that have a counterpart; its marginals define the overlap.
+
+    A spot has one if the other slice lies under it and, somewhere nearby, looks alike. Matched spots of `a` send
+    their whole weight. Those of `b` take what lies over them, so the slices may differ in density.
+    """
+    pitch_a, pitch_b = points.pitch(a), points.pitch(b)
+    # Scattered cells leave gaps, so they need a longer reach and a softer kernel than an array.
+    on_grids = points.is_grid(a) and points.is_grid(b)
+    step = max(pitch_a, pitch_b) * (1 if on_grids else 1.8)
+    links = []
+    for source, other in ((a, b), (b, a)):
+        distances, found = points.nearest(other, source, 6)
+        near = distances[:, 0] <= _REACH * step
+        links.append((np.repeat(np.flatnonzero(near), found.shape[1]), found[near].ravel()))
+    rows, columns = np.concatenate([links[0][0], links[1][1]]), np.concatenate([links[0][1], links[1][0]])
+    misfits = gaps(context.a, context.b, rows, columns)
+    is_alike = misfits <= (max(_OUTLIER * np.median(misfits), 0.08 * context.unrelated) if len(rows) else 0)
+    from_a = np.arange(len(rows)) < len(links[0][0])
+    has_a, has_b = np.zeros(len(a), dtype=bool), np.zeros(len(b), dtype=bool)
+    has_a[rows[is_alike & from_a]] = has_b[columns[is_alike & ~from_a]] = True
+    kept = has_a[rows] & has_b[columns]
+    rows, columns = rows[kept], columns[kept]
+    alike_grids = on_grids and pitch_b > 0.8 * pitch_a
+    closeness = np.exp(-gaps(a, b, rows, columns) / (2 * (step * (0.15 if alike_grids else 0.3)) ** 2))
+    plan = sparse.csr_matrix((closeness + 1e-30, (rows, columns)), (len(a), len(b)))
+    for round_ in range(1 if alike_grids else 4):
+        if round_:  # even out what the spots of b take
+            plan.data *= (weights[1] / np.maximum(np.bincount(plan.indices, plan.data, len(b)), 1e-300))[
+                plan.indices
+            ]
+        plan = scale_rows(plan, 1 / np.maximum(row_sums(plan), 1e-300))
+        plan.data += 1e-5  # every spot with a counterpart keeps a partner
+        plan = scale_rows(plan, weights[0] / np.maximum(row_sums(plan), 1e-300))
+    return plan
