@@ -19,7 +19,6 @@ class Settings:
     n_genes: int = 1500
     n_components: int = 32
     neighbours: int | None = None  # None chooses for each slice
-    detail_weight: float = 0.35
     edge_weight: float = 0.1
     width: int | None = None  # None keeps the number of inputs
     shortcut: bool = True

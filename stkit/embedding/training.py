@@ -16,7 +16,7 @@ from stkit._core.threads import blocks, one_torch_thread
 from stkit.domains.clustering import graph_clusters
 from stkit.embedding import losses
 from stkit.embedding.encoder import Batch, Network
-from stkit.embedding.graph import GRAPH_SPOTS, communities, mutual_neighbours, spatial_graph
+from stkit.embedding.graph import communities, mutual_neighbours, spatial_graph
 from stkit.embedding.inputs import Inputs, slice_numbers
 from stkit.embedding.settings import Settings
 from stkit.embedding.views import Views, community_views, uniform_views
@@ -66,25 +66,7 @@ def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: 
                 else graph_clusters(points[rows], rng, k=10)
             )
         views = community_views(inputs.features, graph, inputs.slices, community)
-    result = _Trainer(inputs, views, settings, rng, device).run()
-    if inputs.detail is None:
-        return result
-    return replace(result, z=_with_detail(result.z, inputs.guide, inputs.detail, settings.detail_weight, rng))
-
-
-def _with_detail(
-    z: np.ndarray, features: np.ndarray, detail: np.ndarray, weight: float, rng: np.random.Generator
-) -> np.ndarray:
-    """Widely averaged spots are near copies of their neighbours, so each gets back some of what is its own.
-
-    Along every axis of `z` that is at most `weight` times the spread there, so cell types never outweigh regions.
-    """
-    rows = sample(len(z), GRAPH_SPOTS, rng)
-    centred = z[rows] - z[rows].mean(axis=0)
-    axes = np.linalg.svd(centred, full_matrices=False)[2]
-    slopes = np.linalg.lstsq(features[rows], centred @ axes.T, rcond=1e-4)[0]
-    room = (centred @ axes.T).std(axis=0) / ((detail[rows] @ slopes).std(axis=0) + 1e-12)
-    return z + detail @ np.float32(slopes * weight * np.minimum(room, 1) @ axes)
+    return _Trainer(inputs, views, settings, rng, device).run()
 
 
 class _Trainer:
