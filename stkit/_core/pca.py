@@ -3,12 +3,27 @@
 import numpy as np
 from scipy import sparse
 
+_OVERSAMPLING = 10
+_POWER_ITERATIONS = 4
 
-def principal_axes(x: sparse.csr_matrix, basis: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
-    """Leading axes, genes by `k`, of what the orthonormal columns of `basis` leave unexplained in `x`."""
-    axes = rng.standard_normal((x.shape[1], min(k + 10, *x.shape)), np.float32)
-    for _ in range(4):
-        scores = x @ axes
-        scores = np.linalg.qr(scores - basis @ (basis.T @ scores))[0]
-        axes = np.linalg.svd(x.T @ (scores - basis @ (basis.T @ scores)), full_matrices=False)[0]
+
+# scikit-learn's randomized_svd is no faster (0.17 s against 0.15 s on a Visium section), takes 1.5 s to import,
+# and cannot centre sparse values.
+def principal_axes(
+    x: sparse.csr_matrix | np.ndarray, basis: np.ndarray | None, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The leading principal axes of `x`, as columns × `k`, by subspace iteration (Halko et al. 2011).
+
+    The orthonormal columns of `basis` are regressed out first. None removes each column's mean.
+    """
+    if basis is None:
+        basis = np.full((x.shape[0], 1), x.shape[0] ** -0.5, np.float32)
+
+    def residuals(scores: np.ndarray) -> np.ndarray:
+        return scores - basis @ (basis.T @ scores)
+
+    axes = rng.standard_normal((x.shape[1], min(k + _OVERSAMPLING, *x.shape)), np.float32)
+    for _ in range(_POWER_ITERATIONS):
+        scores = np.linalg.qr(residuals(x @ axes))[0]
+        axes = np.linalg.svd(x.T @ residuals(scores), full_matrices=False)[0]
     return axes[:, :k]
