@@ -174,6 +174,19 @@ def refit(first: Slice, second: Slice, start: Transform, *, warp: bool) -> tuple
     return a.frame.inverse() @ fitted @ b.frame, agreement
 
 
+@dataclass(frozen=True)
+class Link:
+    """How one slice lies on another that is not its neighbour."""
+
+    transform: Transform
+    agreement: float
+
+
+def link(first: Slice, second: Slice, start: Transform, *, warp: bool) -> Link:
+    """`refit`, as a result that can be cached."""
+    return Link(*refit(first, second, start, warp=warp))
+
+
 def expression_cost(a: Any, b: Any, name: CostName, *, counts: bool = True) -> costs.Cost:
     """The named cost between the rows of `a` and of `b`. Counts are log-normalised for the Euclidean one."""
     if name != "euclidean":

@@ -142,8 +142,21 @@ class Inputs:
     ) -> tuple[Slice, Slice]:
         """Two slices' arrays, over the genes that they share."""
         a, b = map(self.read, sides, names, weights)
+        if self.use_rep is not None:
+            return self.comparable(a, b, [])
+        genes = np.array(pp.shared_genes(*sides))
+        measured = [np.isin(own, _access.common_genes(side)) for own, side in zip(genes, sides, strict=True)]
+        return self.comparable(a, b, list(genes[:, measured[0] & measured[1]]))
+
+    def comparable(self, a: Slice, b: Slice, genes: list[np.ndarray]) -> tuple[Slice, Slice]:
+        """Two slices with the same columns. `genes` holds each one's columns of the genes that both measured."""
         if self.use_rep is None:
-            a, b = map(_with_genes, (a, b), pp.shared_genes(*sides))
+            if not len(genes[0]):
+                raise InputError(
+                    "Two neighbouring slices share no measured gene. Align them by their images or labels, "
+                    "with `use_rep`."
+                )
+            a, b = map(_with_genes, (a, b), genes)
         elif a.values.shape[1] != b.values.shape[1]:
             raise InputError(
                 f"obsm[{self.use_rep!r}] has a different width in each slice. Compute it on both together."

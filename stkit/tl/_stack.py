@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import align, is_aligned, transforms
+from stkit.tl._align import ensure_aligned, transforms
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,7 @@ def stack(
     heights = _heights(adata, rows, z)
     if um_per_unit is not None and not 0 < um_per_unit < np.inf:
         raise InputError(f"um_per_unit is {um_per_unit}. It must be a positive number.")
-    if not is_aligned(adata, slice_key):
-        align(adata, slice_key=slice_key)
+    ensure_aligned(adata, slice_key=slice_key)
     moves = transforms(adata)
     places = np.column_stack(
         [_access.positions(adata, keys.ALIGNED if warp else keys.RIGID), np.zeros(adata.n_obs)]
@@ -72,6 +71,7 @@ def stack(
     adata.obsm[key_added] = places
     _access.record(adata)["stack"] = {
         "to_scale": has_heights and has_units,
+        "key": key_added,
         "has_z": has_heights,
         "has_units": has_units,
     }

@@ -89,7 +89,7 @@ def test_a_nan_names_its_slice_and_spot_before_any_solve(aligned, place, monkeyp
     adata.X, adata.obsm["rep"] = adata.X.toarray(), adata.X[:, :5].toarray()
     (adata.X if place == "X" else adata.obsm[place])[-2, 1] = np.nan
     monkeypatch.delattr("stkit.registration.pair.align")
-    with pytest.raises(InputError, match=f"'s3'.*{adata.obs_names[-2]}"):
+    with pytest.raises(InputError, match=f"{adata.obs_names[-2]}.*'s3'"):
         tl.align(adata, use_rep="rep" if place == "rep" else None)
 
 
@@ -207,3 +207,36 @@ def test_a_mistyped_option_gets_a_hint_and_verbs_pickle(aligned):
     with pytest.raises(TypeError, match="Did you mean 'alpha'"):
         tl.align(aligned, alpah=0.2)
     assert pickle.loads(pickle.dumps(tl.align)) is tl.align
+
+
+def test_a_runner_gets_picklable_tasks_on_the_genes_that_both_slices_measured():
+    adata, widths = stkit.datasets.layered_tissue(n_slices=3, n_spots=200, n_genes=80), []
+    adata.obs["panel"] = (adata.obs["slice"] == "s3").astype(int)
+    adata.varm["measured"] = np.column_stack([np.ones(80, bool), np.arange(80) < 50])
+
+    def runner(tasks):
+        for task in tasks:
+            widths.append({side.values.shape[1] for side in task.args})
+            yield pickle.loads(pickle.dumps(task))()
+
+    tl.align(adata, runner=runner)
+    assert widths[:2] == [{80}, {50}]
+
+
+def test_realigning_keeps_options_and_landmarks_and_removes_what_it_outdates(tmp_path):
+    adata = stkit.datasets.layered_tissue(n_slices=3, n_spots=200, n_genes=80)
+    second = adata[adata.obs["slice"] == "s2"][::70]
+    marks = np.array(second.obsm["spatial_true"]), np.array(second.obsm["spatial"])
+    tl.align(adata, alpha=0.2, warp=False, landmarks={("s1", "s2"): marks})
+    tl.stack(adata)
+    stkit.io.save(adata, tmp_path / "a.h5ad")
+    adata = stkit.io.load(tmp_path / "a.h5ad")
+    adata.obs["specimen"] = np.where(adata.obs["slice"] == "s3", "y", "x")
+    adata.obsm["spatial"] = adata.obsm["spatial"] + 5000
+    tl.stack(adata)
+    assert record(adata, "pairs")[["a", "b"]].to_numpy().tolist() == [["s1", "s2"]]
+    assert (record(adata, "parameters")["alpha"], record(adata, "parameters")["warp"]) == (0.2, False)
+    np.testing.assert_allclose(record(adata, "landmarks")[["x_b", "y_b"]], marks[1] + 5000)
+    tl.align(adata, landmarks={})
+    assert "spatial_3d" not in adata.obsm
+    assert "landmarks" not in adata.uns["stkit"]["alignment"]
