@@ -17,7 +17,7 @@ import pytest
 import stkit
 from stkit import InputError, pl, report
 
-SECTIONS = {name: part for name, part in vars(pl.sections).items() if hasattr(part, "__wrapped__")}
+SECTIONS = {name: part for name, part in vars(report.sections).items() if hasattr(part, "__wrapped__")}
 
 
 @pytest.fixture
