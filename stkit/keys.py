@@ -18,6 +18,7 @@ CONFIDENCE = "alignment_confidence"
 MATCHED = "alignment_matched"
 DOMAIN = "domain"
 DOMAIN_CONFIDENCE = "domain_confidence"
+EDITED = "domain_edited"  # the domains after people's edits
 CENTER_CLUSTER = "center_cluster"
 
 # obsm

@@ -2,6 +2,7 @@
 
 from stkit.io._atomic import atomic, atomic_h5
 from stkit.io._combine import combine
+from stkit.io._edits import Edits, apply_edits, read_landmarks
 from stkit.io._export import export_csv
 from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
@@ -12,8 +13,10 @@ from stkit.io._store import FORMAT_VERSION, load, results_file, save, write_csv
 __all__ = [
     "FORMAT_VERSION",
     "LIMITS",
+    "Edits",
     "Source",
     "WarpedImage",
+    "apply_edits",
     "atomic",
     "atomic_h5",
     "check_memory",
@@ -21,6 +24,7 @@ __all__ = [
     "estimate_memory",
     "export_csv",
     "load",
+    "read_landmarks",
     "read_sheet",
     "read_slice",
     "read_slices",
