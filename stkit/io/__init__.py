@@ -1,7 +1,7 @@
 """Readers, sample sheets, saving and exports."""
 
 from stkit.io._atomic import atomic, atomic_h5
-from stkit.io._combine import combine
+from stkit.io._combine import combine, gene_columns, into_columns, placeholder
 from stkit.io._edits import Edits, apply_edits, read_landmarks
 from stkit.io._export import export_csv
 from stkit.io._images import WarpedImage, tissue_image, warp_image
@@ -23,7 +23,10 @@ __all__ = [
     "combine",
     "estimate_memory",
     "export_csv",
+    "gene_columns",
+    "into_columns",
     "load",
+    "placeholder",
     "read_landmarks",
     "read_sheet",
     "read_slice",

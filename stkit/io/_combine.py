@@ -1,4 +1,4 @@
-"""Many slices in one AnnData."""
+"""Many slices in one AnnData, on the union of their genes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from anndata.utils import make_index_unique
 from scipy import sparse
 
 from stkit import _access, keys, pp
@@ -13,124 +14,213 @@ from stkit.errors import InputError
 from stkit.io._images import library, library_key
 from stkit.io._limits import check_size
 from stkit.io._text import logger
+from stkit.pp._counts import named_layers
+from stkit.pp._genes import union_columns
 
 # What alignment wrote about other company is stale in a new combination.
 _STALE = {keys.ALIGNED, keys.RIGID, keys.SPATIAL_3D, keys.STACK, keys.CONFIDENCE, keys.MATCHED}
+_TRANSCRIPTOME = 5_000  # a list of fewer genes is a panel or a selection
+_RARE = 10  # a gene with fewer expected counts can go undetected
 
 
 def combine(slices: Mapping[str, AnnData]) -> AnnData:
-    """Join single slices, given by name in section order, on the genes that all of them measure.
+    """Join single slices, given by name in section order, on the union of their genes.
 
-    Counts are taken from X, a counts layer or `raw`. Every `obs` column and tissue image is kept, and so are
-    the layers and `obsm` arrays that all slices have. Barcodes are kept in `obs["barcode"]`; if any repeats,
-    spots are named `barcode-slice`. `uns["stkit"]["genes"]` counts the genes that each slice kept and lost.
+    Counts are taken from X, a counts layer or `raw`. Where slices measured different genes, X is zero for
+    the unmeasured ones, and `varm["measured"]` (genes × panels) and `obs["panel"]` say which they are.
+
+    Every `obs` column and tissue image is kept, and so are the layers and `obsm` arrays that all slices have.
+    Barcodes are kept in `obs["barcode"]`; if any repeats, spots are named `barcode-slice`.
     """
     if not isinstance(slices, Mapping) or not slices:
         raise InputError("There are no named slices to combine. Pass a dictionary, like {'A': a, 'B': b}.")
     names = [str(name) for name in slices]
     if len(set(names)) < len(names) or not all(names):
         raise InputError(f"The slice names {names} are empty or repeated. Give each slice its own name.")
-    for name, part in zip(names, slices.values(), strict=True):
-        _check(name, part)
-    parts = [pp.find_counts(part) for part in slices.values()]
-    columns = pp.match_genes([part.var for part in parts], names=[f"slice {name!r}" for name in names])
-    sizes = [part.n_obs for part in parts]
-    check_size("The dataset", spots=sum(sizes), genes=len(columns[0]), slices=len(parts))
+    parts = [_checked(name, part) for name, part in zip(names, slices.values(), strict=True)]
+    columns = gene_columns(dict(zip(names, parts, strict=True)))
+    var = _join_var(parts, columns)
+    check_size("The dataset", spots=sum(map(len, parts)), genes=len(var), slices=len(parts))
 
     def stacked(matrices: list[Any]) -> sparse.csr_matrix:
-        blocks = []
-        for stored, kept in zip(matrices, columns, strict=True):
-            block = sparse.csr_matrix(stored if hasattr(stored, "astype") else stored[:], dtype=np.float32)
-            blocks.append(block if np.array_equal(kept, np.arange(block.shape[1])) else block[:, kept])
+        blocks = [into_columns(*pair, len(var)) for pair in zip(matrices, columns, strict=True)]
         check_size("The dataset", nonzeros=sum(block.nnz for block in blocks))
-        joined = sparse.vstack(blocks, format="csr")
-        joined.sum_duplicates()
-        return joined
+        return sparse.vstack(blocks, format="csr")
 
-    var = parts[0].var.iloc[columns[0]].copy()
-    var.index = unique_names(var.index)
     adata = AnnData(stacked([part.X for part in parts]), obs=_join_obs(names, parts), var=var)
-    for layer in parts[0].layers:
+    for layer in named_layers(parts[0]):
         if all(layer in part.layers for part in parts):
             adata.layers[layer] = stacked([part.layers[layer] for part in parts])
-    for key in (key for key in parts[0].obsm if key not in _STALE):
-        arrays = [part.obsm.get(key) for part in parts]
-        if key == keys.SPATIAL:
-            width = min(array.shape[1] for array in arrays)
-            arrays = [np.asarray(array, dtype=float)[:, :width] for array in arrays]
-        if (
-            len(
-                {(array is None, isinstance(array, pd.DataFrame), sparse.issparse(array)) for array in arrays}
-            )
-            > 1
-        ):
-            continue
-        if isinstance(arrays[0], pd.DataFrame):
-            adata.obsm[key] = pd.concat(arrays).set_axis(adata.obs_names)
-        elif len({array.shape[1:] for array in arrays}) == 1:
-            adata.obsm[key] = (
-                sparse.vstack(arrays, "csr") if sparse.issparse(arrays[0]) else np.concatenate(arrays)
-            )
+    adata.obsm.update(_join_obsm(parts, adata.obs_names))
     images = {library_key(name): library(part) for name, part in zip(names, parts, strict=True)}
     if any(images.values()):
         adata.uns["spatial"] = {key: entry for key, entry in images.items() if entry}
     if any("log1p" in part.uns for part in parts):
         adata.uns["log1p"] = {"base": None}
-    lost = [part.n_vars - adata.n_vars for part in parts]
-    record = _access.record(adata)
-    record["genes"] = pd.DataFrame({"slice": names, "kept": adata.n_vars, "lost": lost})
-    inputs = [part.uns.get(keys.UNS, {}).get("inputs") for part in parts]
-    if known := [
-        t.assign(slice=n) for n, t in zip(names, inputs, strict=True) if t is not None and len(t) == 1
-    ]:
-        record["inputs"] = pd.concat(known, ignore_index=True)
-    if any(lost):
-        log = logger.warning if max(lost) > adata.n_vars else logger.info
-        log("Kept the %d genes that all slices share; a slice lost at most %d.", adata.n_vars, max(lost))
+    _record_genes(adata, _measured(parts, columns, len(var)))
+    inputs = {
+        name: part.uns.get(keys.UNS, {}).get("inputs", ()) for name, part in zip(names, parts, strict=True)
+    }
+    if rows := [table.assign(slice=name) for name, table in inputs.items() if len(table) == 1]:
+        _access.record(adata)["inputs"] = pd.concat(rows, ignore_index=True)
     return adata
 
 
-def _check(name: str, part: AnnData) -> None:
+def gene_columns(slices: Mapping[str, AnnData]) -> list[np.ndarray]:
+    """For each slice, the column that each of its genes has in `combine(slices)`."""
+    return union_columns([part.var for part in slices.values()], [f"slice {name!r}" for name in slices])
+
+
+def into_columns(counts: Any, columns: np.ndarray, n_genes: int) -> sparse.csr_matrix:
+    """`counts` as float32 CSR, with its columns moved to `columns` of `n_genes`. It may share memory."""
+    counts = sparse.csr_matrix(counts if hasattr(counts, "astype") else counts[:], dtype=np.float32)
+    shape = counts.shape[0], n_genes
+    if counts.shape == shape and (columns == np.arange(n_genes)).all() and counts.has_canonical_format:
+        return counts
+    indices = columns.astype(counts.indices.dtype)[counts.indices]
+    moved = sparse.csr_matrix((counts.data.copy(), indices, counts.indptr.copy()), shape)
+    moved.sum_duplicates()
+    return moved
+
+
+def placeholder(part: AnnData) -> sparse.csr_matrix:
+    """A small X with which a slice combines as it would with its counts: each gene's total, in one spot."""
+    totals = sparse.csr_matrix(_gene_totals(part), dtype=np.float32)
+    totals.resize(part.shape)
+    return totals
+
+
+def unique_names(names: pd.Index) -> pd.Index:
+    """Repeated names numbered as scanpy does: A, A-1, A-2."""
+    return make_index_unique(pd.Index(names.astype(str).to_numpy(object), dtype=object))
+
+
+def _checked(name: str, part: AnnData) -> AnnData:
+    """The slice with its counts in X."""
     if not isinstance(part, AnnData):
         raise InputError(
             f"Slice {name!r} is a {type(part).__name__}, not an AnnData. For files use read_slices."
         )
-    if 0 in part.shape or (part.X is None and pp.find_counts(part) is part):
+    if 0 in part.shape or (part := pp.find_counts(part)).X is None:
         raise InputError(f"Slice {name!r} has no spots, no genes or no X. Leave it out, or put counts in X.")
     xy = _access.lookup(part.obsm, keys.SPATIAL, f"The obsm of slice {name!r}")
     if xy.ndim != 2 or xy.shape[1] not in (2, 3):
         raise InputError(f"obsm['spatial'] of slice {name!r} has the shape {xy.shape}. It must hold x and y.")
     if keys.SLICE in part.obs and part.obs[keys.SLICE].nunique() > 1:
         raise InputError(f"{name!r} holds several slices in obs['slice']. Pass each under its own name.")
+    return part
 
 
-def unique_names(names: pd.Index) -> pd.Index:
-    """Repeated names numbered as scanpy does: A, A-1, A-2."""
-    from anndata.utils import make_index_unique
+def _gene_totals(part: AnnData) -> np.ndarray:
+    counts = part.X[:] if part.isbacked else part.X
+    return np.asarray(counts.sum(axis=0), float).ravel()
 
-    return make_index_unique(pd.Index(names.astype(str).to_numpy(), dtype=object))
+
+def _measured(parts: list[AnnData], columns: list[np.ndarray], n_genes: int) -> np.ndarray:
+    """Which genes each slice measured, as slices × genes.
+
+    In a whole-transcriptome table that lists only detected genes, the commonest total of a gene is one count.
+    A gene that such a table lacks is a true zero if, at its lowest rate in another slice, it could have
+    gone undetected. Any other absent gene may have been renamed or filtered out, and is unmeasured.
+    """
+    measured = np.zeros((len(parts), n_genes), bool)
+    for row, part, own in zip(measured, parts, columns, strict=True):
+        row[own[_access.common_genes(part)]] = True
+    if measured.all():
+        return measured
+    totals, lowest_rate = [_gene_totals(part) for part in parts], np.full(n_genes, np.inf)
+    for row, total, own in zip(measured, totals, columns, strict=True):
+        np.minimum.at(lowest_rate, own, np.where(row[own], total / max(total.sum(), 1), np.inf))
+    for row, total in zip(measured, totals, strict=True):
+        levels, times = np.unique(total, return_counts=True)
+        if len(total) >= _TRANSCRIPTOME and levels[times.argmax()] == 1:
+            row |= lowest_rate * total.sum() < _RARE
+    return measured
+
+
+def _record_genes(adata: AnnData, measured: np.ndarray) -> None:
+    slices, shared = adata.obs[keys.SLICE].cat, measured.all(axis=0).sum()
+    kept = measured.sum(axis=1)
+    table = {
+        "slice": list(slices.categories),
+        "kept": kept,
+        "unmeasured": adata.n_vars - kept,
+        "shared": shared,
+    }
+    _access.record(adata)["genes"] = pd.DataFrame(table)
+    if shared < adata.n_vars:
+        panel = pd.factorize(np.array([row.tobytes() for row in measured], object))[0]
+        adata.varm[keys.MEASURED] = measured[np.unique(panel, return_index=True)[1]].T.copy()
+        adata.obs = adata.obs.rename(columns={keys.PANEL: f"{keys.PANEL}_given"})
+        adata.obs[keys.PANEL] = panel[slices.codes]
+        log = logger.warning if shared < kept.max() / 2 else logger.info
+        log("All slices measured %d of the %d genes. Fits across slices use those.", shared, adata.n_vars)
+
+
+def _join_var(parts: list[AnnData], columns: list[np.ndarray]) -> pd.DataFrame:
+    """Each gene as the first slice that has it describes it."""
+    tables, seen = [], 0
+    for part, own in zip(parts, columns, strict=True):
+        if (new := own >= seen).any():
+            tables.append(part.var[new])
+            seen += new.sum()
+    return _join_tables(tables).set_axis(unique_names(tables[0].index.append([t.index for t in tables[1:]])))
 
 
 def _join_obs(names: list[str], parts: list[AnnData]) -> pd.DataFrame:
-    tables = [part.obs.drop(columns=[*_STALE, keys.SLICE], errors="ignore") for part in parts]
-    obs = pd.DataFrame(index=pd.RangeIndex(sum(map(len, tables))))
-    for key in dict.fromkeys(key for table in tables for key in table):
-        given = [table[key] for table in tables if key in table]
-        numeric = all(pd.api.types.is_numeric_dtype(column) for column in given)
-        if numeric or (len(given) == len(tables) and all(c.dtype == given[0].dtype != object for c in given)):
-            filled = [t[key].to_numpy() if key in t else np.full(len(t), np.nan) for t in tables]
-            joined = pd.Series(np.concatenate(filled))
-            obs[key] = pd.to_numeric(joined) if numeric else joined.astype(given[0].dtype)
-        else:  # text, or types that differ between slices
-            filled = [t[key] if key in t else pd.Series(None, t.index, object) for t in tables]
-            obs[key] = (
-                pd.concat([c.astype("string") for c in filled], ignore_index=True)
-                .astype(object)
-                .astype("category")
-            )
+    tables = []
+    for part in parts:
+        stale = [*_STALE, keys.SLICE, *([keys.PANEL] if keys.MEASURED in part.varm else [])]
+        tables.append(part.obs.drop(columns=stale, errors="ignore"))
+    obs = _join_tables([table.drop(columns="barcode", errors="ignore") for table in tables])
+    given = [table.get(keys.CONDITION) for table in tables if keys.CONDITION in table]
+    if given and not pd.api.types.is_numeric_dtype(obs[keys.CONDITION]):
+        # The first condition is the reference: first among a slice's categories, or else among the slices.
+        order = [c.cat.categories if c.dtype == "category" else c.dropna().unique() for c in given]
+        categories = pd.unique(np.concatenate([np.asarray(values, str) for values in order]).astype(object))
+        obs[keys.CONDITION] = pd.Categorical(obs[keys.CONDITION].astype("string").astype(object), categories)
     codes = np.repeat(np.arange(len(names)), [len(table) for table in tables])
     obs.insert(0, keys.SLICE, pd.Categorical.from_codes(codes, names, ordered=True))
-    spots = pd.Index(np.concatenate([table.index.astype(str) for table in tables]))
-    obs["barcode"] = np.concatenate([t.get("barcode", t.index).astype(str) for t in tables])
+    spots = pd.Index(np.concatenate([table.index.astype(str) for table in tables]), dtype=object)
+    obs["barcode"] = np.concatenate([table.get("barcode", table.index).astype(str) for table in tables])
     obs.index = spots if spots.is_unique else unique_names(spots + "-" + np.array(names, dtype=object)[codes])
     return obs
+
+
+def _join_tables(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """All rows and columns, in types that h5ad can store: numbers stay numbers, and the rest is categorical."""
+    if len(tables) == 1:
+        return tables[0].reset_index(drop=True)
+    joined = {}
+    for key in dict.fromkeys(key for table in tables for key in table):
+        given = [table[key] for table in tables if key in table]
+        if len(given) == len(tables) and all(column.dtype == given[0].dtype != "object" for column in given):
+            joined[key] = pd.concat(given, ignore_index=True)
+        elif all(pd.api.types.is_numeric_dtype(column) for column in given):
+            filled = [t[key].to_numpy() if key in t else np.full(len(t), np.nan) for t in tables]
+            joined[key] = pd.to_numeric(pd.Series(np.concatenate(filled)))
+        else:
+            texts = [t.get(key, pd.Series(None, t.index, object)).astype("string") for t in tables]
+            joined[key] = pd.concat(texts, ignore_index=True).astype(object).astype("category")
+    return pd.DataFrame(joined, pd.RangeIndex(sum(map(len, tables))))
+
+
+def _join_obsm(parts: list[AnnData], spots: pd.Index) -> dict[str, Any]:
+    """The arrays that all slices have in one type and width."""
+    width = min(part.obsm[keys.SPATIAL].shape[1] for part in parts)
+    joined: dict[str, Any] = {
+        keys.SPATIAL: np.concatenate(
+            [np.asarray(part.obsm[keys.SPATIAL], float)[:, :width] for part in parts]
+        )
+    }
+    for key in (key for key in parts[0].obsm if key not in {*_STALE, keys.SPATIAL}):
+        arrays = [part.obsm.get(key) for part in parts]
+        if all(isinstance(array, pd.DataFrame) for array in arrays):
+            joined[key] = pd.concat(arrays).set_axis(spots)
+        elif len({np.shape(array)[1:] for array in arrays}) > 1:
+            continue
+        elif all(map(sparse.issparse, arrays)):
+            joined[key] = sparse.vstack(arrays, "csr")
+        elif all(isinstance(array, np.ndarray) for array in arrays):
+            joined[key] = np.concatenate(arrays)
+    return joined

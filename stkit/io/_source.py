@@ -29,7 +29,7 @@ from stkit.io._store import file_hash
 from stkit.io._text import MISSING, PathLike, logger, numbers, plain, read_table, reading
 
 _SLICE_COLUMNS = (keys.SLICE, "library_id", "slice_id", "section", "sample", "sample_id", "batch")
-_SHEET_GROUPS = ("dataset", "specimen", "condition")
+_SHEET_GROUPS = ("dataset", "specimen", "donor", "condition")
 _SHEET_TEXT = ("name", "path", "coordinates", "labels", *_SHEET_GROUPS)
 _SHEET_NUMBERS = ("z", "um_per_unit", "bin_size")
 
@@ -51,6 +51,7 @@ class Source:
     um_per_unit: float | None = None
     bin_size: int | None = None
     part: tuple[str, str] | None = None
+    donor: str | None = None
 
     def __post_init__(self) -> None:
         for option in ("um_per_unit", "bin_size"):
@@ -103,6 +104,9 @@ class Source:
             entry = stored.get(library_key(value), {}) if isinstance(stored, dict) else {}
             adata = adata[(adata.obs[column].astype(str) == value).to_numpy()].copy()
         adata = pp.find_counts(adata)
+        if keys.MEASURED in adata.varm:
+            adata = adata[:, _access.common_genes(adata)].copy()
+            del adata.varm[keys.MEASURED], adata.obs[keys.PANEL]
         obs = adata.obs
         obs[keys.SLICE] = pd.Categorical.from_codes(np.zeros(len(obs), int), [self.name], ordered=True)
         if self.labels:
@@ -111,7 +115,11 @@ class Source:
             obs[keys.UM_PER_UNIT] = (
                 _formats.visium_units(adata, entry.get("scalefactors", {})) if entry else np.nan
             )
-        for key, text in ((keys.SPECIMEN, self.specimen), (keys.CONDITION, self.condition)):
+        for key, text in (
+            (keys.SPECIMEN, self.specimen),
+            (keys.DONOR, self.donor),
+            (keys.CONDITION, self.condition),
+        ):
             if text is not None:
                 obs[key] = pd.Categorical.from_codes(np.zeros(len(obs), int), [text])
         for key, number in ((keys.SLICE_Z, self.z), (keys.UM_PER_UNIT, self.um_per_unit)):
@@ -351,7 +359,9 @@ def read_sheet(path: PathLike, *, defer: bool = False) -> dict[str, list[Source]
                     raise InputError(
                         f"the {column} {row[column]!r} is also spelt {usual!r}. Spell them alike."
                     )
-            fields: dict[str, Any] = {c: row.get(c) or None for c in ("name", "specimen", "condition")}
+            fields: dict[str, Any] = {
+                c: row.get(c) or None for c in ("name", "specimen", "donor", "condition")
+            }
             fields |= {
                 c: float(values[number]) for c, values in measures.items() if np.isfinite(values[number])
             }

@@ -33,6 +33,7 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
         adata = adata.to_memory()
     record = {**adata.uns.get(keys.UNS, {}), "format_version": FORMAT_VERSION, "written_by": __version__}
     parts: dict[str, Any] = {key: dict(getattr(adata, key)) for key in _MAPPINGS}
+    parts["layers"].pop(None, None)  # X, in anndata 0.13 and later
     parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
     if adata.X is not None:
         parts["X"] = adata.X
@@ -44,7 +45,7 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
     with atomic_h5(path) as (file, check_room):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         for name, part in parts.items():
-            anndata.io.write_elem(file, name, _storable(part) if name in ("obs", "var") else part)
+            anndata.io.write_elem(file, name, _storable(part))
             check_room()
         for block in blocks if adata.X is None else ():
             check_room()
@@ -54,10 +55,24 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
                 anndata.io.write_elem(file, "X", block, dataset_kwargs={"indptr_dtype": "int64"})
 
 
-def _storable(frame: Any) -> pd.DataFrame:
-    """Text columns with gaps can only be stored as categories."""
-    gaps = [name for name, column in frame.items() if column.dtype == object and column.isna().any()]
-    return frame.astype(dict.fromkeys(gaps, "category"))
+def _storable(part: Any) -> Any:
+    """`part` with its text in the encodings that anndata before 0.11 reads: plain, or categories if it has gaps."""
+    if isinstance(part, dict):
+        return {key: _storable(value) for key, value in part.items()}
+    if isinstance(part, pd.DataFrame):
+        columns = {
+            name: pd.Series(_storable(column), copy=False)
+            for name, column in part.reset_index(drop=True).items()
+        }
+        return pd.DataFrame(columns, pd.RangeIndex(len(part)), copy=False).set_axis(_storable(part.index))
+    if not isinstance(part, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return part
+    if part.dtype == "category":
+        values = pd.Categorical(part)
+        return values.rename_categories(_storable(values.categories))
+    if pd.api.types.is_string_dtype(part.dtype):
+        return _storable(part.astype("category")) if part.isna().any() else part.astype(object)
+    return part
 
 
 def load(path: PathLike) -> AnnData:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
@@ -43,10 +42,10 @@ class Slices:
             self.parked[source.name] = Parked(fingerprint(arrays, genes, _access.um_per_unit(side)), path)
             quality.append(side.uns[keys.UNS].pop("quality"))
             self._nonzeros += side.X.nnz
-            side.X = sparse.csr_matrix(side.shape, dtype=np.float32)
+            side.X = io.placeholder(side)
             hollow[source.name] = side
         self.adata, self.quality = io.combine(hollow), pd.concat(quality, ignore_index=True)
-        self._columns = pp.match_genes([side.var for side in hollow.values()], names=list(hollow))
+        self._columns = io.gene_columns(hollow)
         del self.adata.X
 
     def check_memory(self) -> None:
@@ -55,12 +54,7 @@ class Slices:
 
     def _blocks(self) -> Iterator[sparse.csr_matrix]:
         for load, columns in zip(self.parked.values(), self._columns, strict=True):
-            counts = load().X
-            yield (
-                counts
-                if np.array_equal(columns, np.arange(counts.shape[1]))
-                else counts[:, columns].sorted_indices()
-            )
+            yield io.into_columns(load().X, columns, self.adata.n_vars)
 
     def load_counts(self) -> None:
         """Put all slices' counts in `adata.X`."""

@@ -26,7 +26,7 @@ def test_default_names(tmp_path, write, visium):
 def test_options_and_record(write):
     paths = [write("s10.csv", TABLE), write("s2.csv", ",B,C\n5x5,7,8\n")]
     adata = io.read_slices(paths, z=[0, 10], um_per_unit=200)
-    assert adata.to_df().to_dict("list") == {"B": [2, 4, 7]}
+    assert adata.to_df().to_dict("list") == {"A": [1, 3, 0], "B": [2, 4, 7], "C": [0, 0, 8]}
     assert list(adata.obs["slice"].cat.categories) == ["s10", "s2"]
     assert (list(adata.obs["slice_z"]), set(adata.obs["um_per_unit"])) == ([0, 0, 10], {200})
     record = adata.uns["stkit"]
@@ -36,7 +36,7 @@ def test_options_and_record(write):
         hashlib.sha256(TABLE.encode()).hexdigest(),
         0,
     ]
-    assert record["genes"].to_dict("list") == {"slice": ["s10", "s2"], "kept": [1, 1], "lost": [1, 1]}
+    assert record["genes"].to_numpy().tolist() == [["s10", 2, 1, 1], ["s2", 2, 1, 1]]
     for options in ({"z": [0]}, {"names": ["a", "a"]}, {"um_per_unit": -1}, {"bin_size": 2.5}):
         with pytest.raises(InputError, match=next(iter(options)).removesuffix("s")):
             io.read_slices(paths, **options)
@@ -102,7 +102,9 @@ def test_combine_keeps_order_columns_and_its_inputs(make_slice):
     adata = io.combine({"s10": a, "007": b})
     assert adata.obs["slice"].cat.ordered
     assert list(adata.obs["slice"].cat.categories) == ["s10", "007"]
-    assert_array_equal(adata.X.toarray(), np.vstack([a.X.toarray()[:, [0, 2]], b.X.toarray()[:, [1, 0]]]))
+    assert_array_equal(
+        adata[:, ["a", "c"]].X.toarray(), np.vstack([a.X.toarray()[:, [0, 2]], b.X.toarray()[:, [1, 0]]])
+    )
     assert adata.obs["label"].dropna().to_dict() == {
         "s0-s10": "x",
         "s2-s10": "y",

@@ -56,7 +56,9 @@ def test_random_tables_in_blocks_and_either_way_round(tmp_path, monkeypatch, see
     for table in (truth, truth.T):
         table.to_csv(tmp_path / "counts.tsv.gz", sep="\t")
         adata = io.read_slice(tmp_path / "counts.tsv.gz")
-        pd.testing.assert_frame_equal(adata.to_df(), truth, check_dtype=False)
+        pd.testing.assert_frame_equal(
+            adata.to_df(), truth, check_dtype=False, check_index_type=False, check_column_type=False
+        )
         assert_allclose(adata.obsm["spatial"], xy)
 
 
