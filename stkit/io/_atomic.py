@@ -91,6 +91,9 @@ class _NeverFull(FileIO):
 def atomic_h5(path: PathLike) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
     """`atomic` for a new HDF5 file. Also gives a check to call between large writes, which raises on a full disk."""
     with atomic(path) as temporary, _NeverFull(temporary) as stream:
-        with anndata.settings.override(allow_write_nullable_strings=True), h5py.File(stream, "w") as file:
+        lenient = anndata.settings.override(
+            allow_write_nullable_strings=True, disallow_forward_slash_in_h5ad=False
+        )
+        with lenient, h5py.File(stream, "w") as file:
             yield file, stream.check
         stream.check()
