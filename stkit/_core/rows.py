@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from stkit._core.threads import blocks, spread
+
 
 def dense(values: Any) -> np.ndarray:
     """A sparse or dense block as a dense one."""
@@ -32,6 +34,17 @@ def group_sums(values: Any, labels: np.ndarray) -> np.ndarray:
     return sparse.csr_matrix((ordered.data, ordered.indices, ordered.indptr[starts]), shape).toarray()
 
 
+def mix_rows(weights: sparse.csr_matrix, values: sparse.csr_matrix) -> sparse.csr_matrix:
+    """`weights @ values` as float32 with sorted columns, on all cores."""
+    weights = sparse.csr_matrix(weights, dtype=np.float32)
+
+    def mix(part: slice) -> sparse.csr_matrix:
+        return (weights[part] @ values).tocsc().tocsr()  # sorts in linear time
+
+    n_rows = weights.shape[0]
+    return sparse.vstack(spread(mix, blocks(n_rows, min(n_rows // 4 + 1, 4096))), "csr")
+
+
 def with_data(values: sparse.csr_matrix, data: np.ndarray) -> sparse.csr_matrix:
     """A matrix that shares the pattern of `values` and holds `data`."""
     return sparse.csr_matrix((data, values.indices, values.indptr), shape=values.shape)
@@ -42,10 +55,15 @@ def scale_rows(values: sparse.csr_matrix, factors: np.ndarray) -> sparse.csr_mat
     return with_data(values, values.data * np.repeat(factors.astype(values.dtype), np.diff(values.indptr)))
 
 
-def log_normalize(counts: sparse.csr_matrix) -> sparse.csr_matrix:
-    """log1p of counts per 10,000, as a new float32 CSR matrix. Empty spots stay empty."""
+def log_normalize(
+    counts: sparse.csr_matrix, *, totals: np.ndarray | None = None, target_sum: float = 1e4
+) -> sparse.csr_matrix:
+    """log1p of counts per `target_sum`, as a new float32 CSR matrix. Empty spots stay empty.
+
+    `totals` are the spots' depths, if `counts` holds only some of their genes.
+    """
     values = sparse.csr_matrix(counts, dtype=np.float32)
-    totals = row_sums(values)
-    scaled = scale_rows(values, 1e4 / np.where(totals > 0, totals, 1))
+    totals = row_sums(values) if totals is None else totals
+    scaled = scale_rows(values, target_sum / np.where(totals > 0, totals, 1))
     np.log1p(scaled.data, out=scaled.data)
     return sparse.csr_matrix((scaled.data, values.indices.copy(), values.indptr.copy()), values.shape)

@@ -12,16 +12,20 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
 
-from stkit import _access, keys
-from stkit._core.threads import one_blas_thread, spread
+from stkit import _access, keys, pp
+from stkit._core import points
+from stkit._core.rows import log_normalize, mix_rows
+from stkit._core.threads import blocks, one_blas_thread, spread
 from stkit.errors import InputError
 from stkit.registration import pair
 from stkit.registration.frame import Slice
 from stkit.registration.spotwise import sharpen
 from stkit.registration.transform import Transform
-from stkit.tl._align import align, is_aligned, stored, transforms
+from stkit.tl._align import ensure_aligned, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
-from stkit.transport.center import Merger, Settings
+from stkit.transport import nmf
+from stkit.transport.center import CenterSettings, Merger, mixing
+from stkit.transport.pooled_center import merge_pooled, needs_pooling
 
 logger = logging.getLogger(__name__)
 
@@ -95,41 +99,79 @@ def center(
     inputs: dict[str, Any] = {"cost": cost, "layer": layer, "weights": weights}
     inputs |= {"slice_key": slice_key, "spatial_key": spatial_key}
     slices, xy = read_slices(adata, names, inputs), _access.positions(adata, spatial_key, slice_key)
-    if not is_aligned(adata, slice_key, spatial_key):
-        align(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
+    ensure_aligned(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
     moves = _moves(stored(adata), transforms(adata), slices, template, checked, keep_unmatched)
     merged = list(moves)
     if given is not None and not given[merged].any():
         raise InputError(f"The slices that match, {merged}, all have weight 0. Give one of them a weight.")
 
-    rank = min(int(rank), adata.n_vars, len(rows[merged[0]]))
-    settings = Settings(rank, cost, checked.alpha, checked.overlap, float(smoothing), int(max_rounds), rng)
-    shares = None if given is None else given[merged].to_numpy()
-    merger = Merger([slices[name] for name in merged], list(moves.values()), shares, settings)
-    converged = merger.run()
-    plans, factors = merger.plans(), merger.factors()
-
-    _write_plans(
-        adata, plans, [rows[name] for name in merged], np.concatenate([rows[name] for name in names])
+    sides = [slices[name] for name in merged]
+    rank, is_counts = min(int(rank), *sides[0].values.shape), sides[0].is_counts
+    settings = CenterSettings(
+        rank, cost, checked.alpha, checked.overlap, float(smoothing), int(max_rounds), rng
     )
+    problem = sides, list(moves.values()), None if given is None else given[merged].to_numpy(), settings
+    pooled = needs_pooling(sides[0], settings)
+    fit = merge_pooled(*problem) if pooled else Merger(*problem).run()
+    del slices, sides, problem  # copies of the counts
+
+    spots = np.concatenate([rows[name] for name in merged])
+    _write_plans(adata, fit.plans, rows[merged[0]], spots, np.concatenate([rows[name] for name in names]))
+    values = pp.counts(adata, layer=layer, slice_key=slice_key) if is_counts else _access.matrix(adata, layer)
+    average = _average(
+        adata, values, _spread_columns(mixing(fit.plans, fit.shares), spots, adata.n_obs), spots[0]
+    )
+    factors = fit.factors
+    if len(factors.loadings) < adata.n_vars:
+        factors = nmf.regress(
+            log_normalize(average) if is_counts and cost != "kl" else average, factors.weights
+        )
+
     obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore")
-    obs["n_slices"] = (merger.shares > 0).astype(int) @ [plan.getnnz(axis=1) > 0 for plan in plans]
-    uns = {} if slices[merged[0]].is_counts else {"log1p": {"base": None}}
-    centre = AnnData(merger.average(), obs=obs, var=adata.var.copy(), uns=uns)
+    obs["n_slices"] = (fit.shares > 0).astype(int) @ [plan.getnnz(axis=1) > 0 for plan in fit.plans]
+    centre = AnnData(
+        average, obs=obs, var=adata.var.copy(), uns={} if is_counts else {"log1p": {"base": None}}
+    )
     centre.obsm[keys.SPATIAL] = xy[rows[merged[0]]]
     centre.obsm[keys.NMF], centre.varm["nmf"] = factors.weights, factors.loadings
-    table = pd.DataFrame({"weight": merger.shares, "overlap": [plan.sum() for plan in plans]}, merged)
+    if keys.MEASURED in adata.varm:
+        centre.varm[keys.MEASURED] = adata.varm[keys.MEASURED]
+    table = pd.DataFrame({"weight": fit.shares, "overlap": [plan.sum() for plan in fit.plans]}, merged)
     table = table.reindex(names, fill_value=0.0).reset_index(names="slice")
     _access.record(centre)[CENTER] = {
         "specimen": specimen,
         "template": merged[0],
         "slices": table.assign(merged=table["slice"].isin(merged)),
         "transforms": {str(names.index(name)): move.to_arrays() for name, move in moves.items()},
-        "objective": np.array(merger.objectives),
-        "converged": converged,
+        "objective": np.array(fit.objectives),
+        "converged": fit.converged,
+        "pooled": pooled,
         "parameters": inputs | asdict(settings),
     }
     return centre
+
+
+def _average(
+    adata: AnnData, values: sparse.csr_matrix, weights: sparse.csr_matrix, template_row: int
+) -> sparse.csr_matrix:
+    """`weights @ values` for the template's genes, where each gene is a mean over the slices that measured it."""
+    average = mix_rows(weights, values)
+    measured, panel = _access.panels(adata)
+    if not measured.all():
+        mass = (weights @ points.averager(panel).sign().T).toarray()
+        for part in blocks(len(mass), 2**20 // adata.n_vars + 1):
+            entries = average[part].tocoo()
+            covered = (mass[part] @ measured)[entries.row, entries.col]
+            kept = measured[panel[template_row], entries.col]
+            average.data[average.indptr[part.start] : average.indptr[part.stop]] *= kept / np.maximum(
+                covered, 1e-12
+            )
+        average.eliminate_zeros()
+    return average
+
+
+def _spread_columns(block: sparse.csr_matrix, columns: np.ndarray, width: int) -> sparse.csr_matrix:
+    return sparse.csr_matrix((block.data, columns[block.indices], block.indptr), (block.shape[0], width))
 
 
 def center_transforms(centre: AnnData) -> dict[str, Transform]:
@@ -152,13 +194,21 @@ def stored_center(centre: AnnData) -> dict[str, Any]:
 
 
 def read_slices(adata: AnnData, names: Iterable[str], parameters: Mapping[str, Any]) -> dict[str, Slice]:
-    """The named slices' checked arrays, from where a centre's `parameters` say that they are."""
+    """The named slices' checked arrays over the genes that all measured, from where `parameters` say that they are."""
     inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))  # type: ignore[arg-type]
     rows, weights = _access.slice_rows(adata, inputs.slice_key), parameters.get("weights")
     slices = {
         name: inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights)
         for name in names
     }
+    measured, panel = _access.panels(adata)
+    genes = measured[[panel[rows[name][0]] for name in slices]].all(axis=0)
+    if not genes.any():
+        raise InputError(
+            f"No gene is measured in all of {list(slices)}, so they have no centre. Leave a slice out."
+        )
+    if not genes.all():
+        slices = {name: replace(side, values=side.values[:, genes]) for name, side in slices.items()}
     if len({side.is_counts for side in slices.values()}) > 1 or any(
         side.values.data.min(initial=0) < 0 for side in slices.values()
     ):
@@ -225,12 +275,9 @@ def _moves(
     given = record["parameters"]
     settings = replace(settings, warp=bool(given["warp"]), allow_mirror=bool(given["allow_mirror"]))
     direct = spread(lambda name: pair.align(slices[template], slices[name], settings), unsure)
-    for name, found in zip(unsure, direct, strict=True):
-        if found.verdict == "doubtful" and (stack == stack[name]).sum() == 1:
-            logger.warning("Slice %r is merged, but its match with %r is doubtful.", name, template)
-        elif found.verdict != "good":
-            continue
-        moves[name] = found.transform
+    moves |= {
+        name: found.transform for name, found in zip(unsure, direct, strict=True) if found.verdict == "good"
+    }
 
     for name in [name for name in others if keep_unmatched and name not in moves]:
         logger.warning("Slice %r is merged as asked, though it is no match for %r.", name, template)
@@ -249,16 +296,31 @@ def _moves(
 
 
 def _write_plans(
-    adata: AnnData, blocks: list[sparse.csr_matrix], rows: list[np.ndarray], specimen_rows: np.ndarray
+    adata: AnnData,
+    plans: list[sparse.csr_matrix],
+    template: np.ndarray,
+    merged: np.ndarray,
+    specimen: np.ndarray,
 ) -> None:
-    """Replace this specimen's plans, and keep those of others."""
-    entries = sparse.hstack(blocks, format="coo")
+    """Replace the plans in the rows of this `specimen`, and keep those of others."""
+    entries = sparse.hstack(plans, format="coo")
     shape = adata.n_obs, adata.n_obs
-    plans = sparse.csr_matrix(
-        (entries.data, (rows[0][entries.row], np.concatenate(rows)[entries.col])), shape
-    )
+    joined = sparse.csr_matrix((entries.data, (template[entries.row], merged[entries.col])), shape)
     if CENTER in adata.obsp:
         kept = np.ones(adata.n_obs)
-        kept[specimen_rows] = 0
-        plans += sparse.diags(kept) @ adata.obsp[CENTER]
-    adata.obsp[CENTER] = plans
+        kept[specimen] = 0
+        joined += sparse.diags(kept) @ adata.obsp[CENTER]
+    adata.obsp[CENTER] = joined
+
+
+def stored_plans(adata: AnnData, centre: AnnData) -> sparse.csr_matrix:
+    """The plans from the centre's spots to all spots, or an error if a later call has replaced them."""
+    record = stored_center(centre)
+    rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
+    template = rows.get(record["template"], np.empty(0, int))
+    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
+    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
+        raise InputError(
+            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
+        )
+    return plans

@@ -1,19 +1,23 @@
 """Check on held-out counts whether merging slices helps."""
 
 from dataclasses import fields, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from stkit._core.rows import log_normalize
+from stkit import _access
+from stkit._core.rows import log_normalize, mix_rows
+from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread
 from stkit.embedding.decoder import halves
-from stkit.tl._center import center_transforms, read_slices, stored_center
-from stkit.transport.center import Merger, Settings
+from stkit.tl._center import center_transforms, read_slices, stored_center, stored_plans
+from stkit.transport.center import CenterSettings, Merger, mixing
 
 _GENES = 200
+_SPOTS = 20_000
 _COLUMNS = ["specimen", "template", "center", "template_alone", "merging_helps", "statement"]
 
 
@@ -29,18 +33,33 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     One row: `specimen`, `template`, the scores of the `center` and of the `template_alone`, whether
     `merging_helps`, and a plain `statement`. A single slice, or values that are not whole counts, get no row.
     """
-    record, moves = stored_center(centre), center_transforms(centre)
-    parameters, template = record["parameters"], record["template"]
-    settings = Settings(*(parameters.get(field.name) for field in fields(Settings)))
-    names = sorted(moves, key=lambda name: name != template)
-    first, *others = read_slices(adata, names, parameters).values()
-    kept, held_out = halves(first.values, np.random.default_rng(rng))
-    if (first.values.data % 1).any() or not (others and kept.nnz and held_out.nnz):
+    record, random = stored_center(centre), np.random.default_rng(rng)
+    template, merged = record["template"], record["slices"].query("merged")["slice"]
+    names = sorted(merged, key=lambda name: name != template)
+    slices = list(read_slices(adata, names, record["parameters"]).values())
+    spots = sample(centre.n_obs, _SPOTS if record.get("pooled") else centre.n_obs, random)
+    counts = slices[0].values[spots]
+    kept, held_out = halves(counts, random)
+    if (counts.data % 1).any() or not (len(slices) > 1 and kept.nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")
+
     shares = record["slices"].set_index("slice")["weight"][names].to_numpy()
-    merger = Merger([replace(first, values=kept), *others], [moves[name] for name in names], shares, settings)
-    merger.transport()
-    together, alone = (_score(guess, held_out) for guess in (merger.average(), kept))
+    if record.get("pooled"):  # these plans follow positions, not the counts of single spots
+        rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
+        plans = [stored_plans(adata, centre)[spots][:, rows[name]] for name in names]
+        plans[0] = plans[0][:, spots]
+    else:
+        settings = CenterSettings(*(record["parameters"].get(field.name) for field in fields(CenterSettings)))
+        moves = center_transforms(centre)
+        sides = [replace(slices[0], values=kept), *slices[1:]]
+        merger = Merger(sides, [moves[name] for name in names], shares, settings)
+        merger.transport()
+        plans = merger.plans()
+    weights = mixing(plans, shares)
+    ends = np.cumsum([0, *(plan.shape[1] for plan in plans)])
+    values = [kept, *(side.values for side in slices[1:])]
+    average = sum(mix_rows(weights[:, a:b], own) for (a, b), own in zip(pairwise(ends), values, strict=True))
+    together, alone = (_score(guess, held_out) for guess in (average, kept))
     helps = together > alone
     statement = (
         f"Merging {'gains more than it blurs' if helps else 'blurs more than it gains'}: the template's "

@@ -12,7 +12,7 @@ from stkit._core import points
 from stkit._core.rows import dense, log_normalize
 from stkit.errors import InputError
 from stkit.registration.pair import Slice
-from stkit.tl._center import CENTER, read_slices, stored_center
+from stkit.tl._center import read_slices, stored_center, stored_plans
 
 _SAMPLE = 10_000
 _MOST_CLUSTERS = 12
@@ -52,12 +52,7 @@ def center_clusters(
             f"n_clusters is {n_clusters!r}. Give a whole number from 1 to {centre.n_obs}, or None."
         )
     rows = _access.slice_rows(adata, parameters["slice_key"])
-    template = rows.get(record["template"], np.empty(0, int))
-    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
-    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
-        raise InputError(
-            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
-        )
+    plans = stored_plans(adata, centre)
 
     factors = _access.finite_rows(centre, keys.NMF)
     shares = factors / factors.sum(axis=1, keepdims=True)

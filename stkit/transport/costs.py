@@ -12,6 +12,7 @@ from scipy import sparse
 from stkit._core.jit import jit
 from stkit._core.rows import dense, row_sums, scale_rows, with_data
 from stkit._core.threads import blocks, spread
+from stkit.transport.nmf import Factors
 
 PSEUDOCOUNT = 0.01
 _BLOCK_VALUES = 2**20
@@ -93,20 +94,28 @@ def _dots(
             out[pair] = total
 
 
+def _log_padded(counts: sparse.csr_matrix) -> np.ndarray:
+    """log(count + pseudocount) of the stored entries, less the constant that makes it zero wherever the count is."""
+    return np.log1p(counts.data / np.float32(PSEUDOCOUNT))
+
+
+def _padded_moments(counts: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Σ u and Σ u log(u / pseudocount) of each row, where u is a count plus the pseudocount."""
+    totals = row_sums(counts) + PSEUDOCOUNT * counts.shape[1]
+    return totals, row_sums(counts, (counts.data + np.float32(PSEUDOCOUNT)) * _log_padded(counts))
+
+
 def divergence(a: sparse.csr_matrix, b: sparse.csr_matrix, *, generalised: bool = False) -> Cost:
     """KL from each spot of `a` to each of `b`, after adding a pseudocount to the counts.
 
     The plain form scales each spot to sum 1; the generalised form, Σ u log(u/v) − u + v, does not.
     """
-    floor = PSEUDOCOUNT * a.shape[1]
-    total_a, total_b = row_sums(a) + floor, row_sums(b) + floor
-    # log(count + pseudocount) is a constant plus a term that is zero wherever the count is.
-    log_a, log_b = (np.log1p(counts.data / np.float32(PSEUDOCOUNT)) for counts in (a, b))
-    own = row_sums(a, (a.data + np.float32(PSEUDOCOUNT)) * log_a)
+    total_a, negentropy = _padded_moments(a)
+    total_b, log_b = row_sums(b) + PSEUDOCOUNT * b.shape[1], _log_padded(b)
     if generalised:
-        row, column, per_count = own - total_a, total_b, np.ones_like(total_a)
+        row, column, per_count = negentropy - total_a, total_b, np.ones_like(total_a)
     else:
-        row, column, per_count = own / total_a - np.log(total_a), np.log(total_b), 1 / total_a
+        row, column, per_count = negentropy / total_a - np.log(total_a), np.log(total_b), 1 / total_a
     thin_right = PSEUDOCOUNT * row_sums(b, log_b)[:, None]
     return Cost(row, column, scale_rows(a, per_count), with_data(b, log_b), per_count[:, None], thin_right)
 
@@ -119,3 +128,39 @@ def squared_distance(a: Any, b: Any) -> Cost:
     a, b = sparse.csr_matrix(a, dtype=np.float32), sparse.csr_matrix(b, dtype=np.float32)
     none_a, none_b = np.empty((a.shape[0], 0)), np.empty((b.shape[0], 0))
     return Cost(row_sums(a, a.data**2), row_sums(b, b.data**2), a, with_data(b, 2 * b.data), none_a, none_b)
+
+
+class Fitted:
+    """Rows of WH, or for KL of log(WH + pseudocount), made only when a solver indexes them."""
+
+    def __init__(self, factors: Factors, kl: bool) -> None:
+        self.weights, self.loadings, self.kl = factors.weights, np.ascontiguousarray(factors.loadings.T), kl
+        parts = blocks(len(self.weights), 2**18 // len(factors.loadings) + 1)
+        self.sums = np.concatenate(spread(lambda part: self[part].sum(axis=1), parts)) if kl else None
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        block = self.weights[rows] @ self.loadings
+        if self.kl:
+            block += np.float32(PSEUDOCOUNT)
+            np.log(block, out=block)
+        return block
+
+    def cost(self, values: sparse.csr_matrix) -> Cost:
+        """KL from each observed spot to each row of WH, or their squared distance."""
+        if self.sums is None:
+            lengths = (self.weights @ (self.loadings @ self.loadings.T) * self.weights).sum(axis=1)
+            thin = 2 * (values @ self.loadings.T)
+            nothing = sparse.csr_matrix((values.shape[0], 1), dtype=np.float32)
+            return Cost(
+                lengths,
+                row_sums(values, values.data**2),
+                np.zeros((len(lengths), 1)),
+                nothing,
+                self.weights,
+                thin,
+            )
+        totals, negentropy = _padded_moments(values)
+        row = np.log(self.weights.sum(axis=1, dtype=float) + PSEUDOCOUNT * values.shape[1])
+        column = negentropy / totals - np.log(totals) + np.log(PSEUDOCOUNT)
+        shares, floors = scale_rows(values, 1 / totals), PSEUDOCOUNT / totals[:, None]
+        return Cost(row, column, self, shares, self.sums[:, None], floors)

@@ -1,16 +1,12 @@
 """Non-negative factorisation of sparse values, X ≈ WH, by multiplicative updates.
 
-Only stored entries are visited, so WH never exists whole.
+WH is made a block of rows at a time, and never exists whole.
 """
 
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from scipy import sparse
 
 from stkit._core.jit import jit
@@ -18,7 +14,7 @@ from stkit._core.rows import row_sums
 from stkit._core.threads import blocks, spread
 
 _TINY = np.float32(1e-12)
-_LANES = 16  # float32 values in a cache line
+_BLOCK_VALUES = 2**17  # of WH at a time, so that they stay in the cache
 _STRIDE = 1.8  # KL updates are raised to this power, which nearly halves the sweeps; 2 would diverge
 
 
@@ -71,9 +67,24 @@ def factorise(
     return Factors(weights, loadings)
 
 
-def _least_squares(factor: np.ndarray, products: np.ndarray, gram: np.ndarray) -> np.ndarray:
+def regress(values: sparse.csr_matrix, weights: np.ndarray) -> Factors:
+    """The H that fits X at a given W, by non-negative least squares with Poisson weights for the spots."""
+    shares = weights / weights.sum(axis=1, keepdims=True)
+    parts = blocks(len(weights), len(weights) // 16 + 1)
+    products = reduce(np.add, spread(lambda part: values[part].T @ shares[part], parts))
+    gram = weights.T @ shares
+    loadings = _least_squares(products / gram.sum(axis=0) + _TINY, products, gram, updates=300)
+    totals = products.sum(axis=1) + _TINY
+    loadings *= (totals / (loadings @ weights.sum(axis=0)))[:, None]  # as at the optimum of KL
+    sizes = loadings.sum(axis=0)
+    return Factors(weights * sizes, loadings / sizes)
+
+
+def _least_squares(
+    factor: np.ndarray, products: np.ndarray, gram: np.ndarray, updates: int = 8
+) -> np.ndarray:
     """Updates are cheap beside `products`, so take several."""
-    for _ in range(8):
+    for _ in range(updates):
         factor = np.maximum(factor * products / (factor @ gram), _TINY)
     return factor
 
@@ -82,73 +93,36 @@ def _kl_sweep(
     values: sparse.csr_matrix, start: Factors, importance: np.ndarray, stride: np.float32
 ) -> tuple[np.ndarray, np.ndarray]:
     """The updated W, and the numerator of H's update at it."""
-    (n, rank), weights, loadings = start.weights.shape, _padded(start.weights), _padded(start.loadings)
-    lanes = (0,) * weights.shape[1]  # a tuple's length is a constant to the compiler
+    weights, loadings = start.weights.copy(), start.loadings
+    profiles = np.ascontiguousarray(loadings.T)
+    n_spots, n_genes = values.shape
 
     def sweep(part: slice) -> np.ndarray:
-        rows = values.indptr[part.start : part.stop + 1], values.indices, values.data
-        shares = _padded(np.zeros_like(loadings))
-        _kl_rows(*rows, importance[part], weights[part], loadings, shares, stride, lanes)
-        return shares
+        numerator = np.zeros_like(profiles)
+        for block in blocks(part.stop - part.start, _BLOCK_VALUES // n_genes + 16):
+            own, rows = (
+                weights[part][block],
+                (values.indptr[part.start + block.start :], values.indices, values.data),
+            )
+            ratios = np.zeros((len(own), n_genes), np.float32)
+            _divide(*rows, own @ profiles, ratios)
+            np.maximum(own * (ratios @ loadings) ** stride, _TINY, out=own)
+            _divide(*rows, own @ profiles, ratios)
+            numerator += (own * importance[part][block, None]).T @ ratios
+        return numerator
 
-    n_parts = 1 if values.nnz < 2**17 else 2 if values.nnz < 2**21 else 8
-    shares = reduce(np.add, spread(sweep, blocks(n, n // n_parts + 1)))
-    return weights[:, :rank], shares[:, :rank]
-
-
-def _padded(factor: np.ndarray) -> np.ndarray:
-    """A copy with zeros added to each row, so that it fills whole cache lines."""
-    n, rank = factor.shape
-    width = rank + -rank % _LANES
-    room = np.zeros(n * width + _LANES, np.float32)
-    padded = room[-room.ctypes.data // 4 % _LANES :][: n * width].reshape(n, width)
-    padded[:, :rank] = factor
-    return padded
-
-
-@intrinsic
-def _add_scaled(typing, total, row, vectors, own, others, other, value, lanes):  # type: ignore[no-untyped-def]
-    """total[row] += v · value / (v · others[other]), with v = vectors[own], in rows of len(lanes) float32.
-
-    numba does not vectorise loops this short. Saying so in LLVM's terms makes a sweep several times faster.
-    """
-    single = ir.FloatType()
-    vector, fast = ir.VectorType(single, len(lanes)), ("fast",)
-
-    def build(context, builder, signature, arguments):  # type: ignore[no-untyped-def]
-        def address(at: int) -> ir.Value:
-            data = context.make_array(signature.args[at])(context, builder, arguments[at]).data
-            return builder.gep(builder.bitcast(data, vector.as_pointer()), [arguments[at + 1]])
-
-        so_far, v, u = (builder.load(address(at), align=4) for at in (0, 2, 4))
-        add_up = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(single, [single, vector]),
-            f"llvm.vector.reduce.fadd.v{len(lanes)}f32",
-        )
-        ratio = builder.fdiv(
-            arguments[6], builder.call(add_up, [single(1e-30), builder.fmul(v, u)], fastmath=fast)
-        )
-        first = builder.insert_element(vector(None), ratio, ir.IntType(32)(0))
-        ratios = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), len(lanes))(None))
-        builder.store(
-            builder.fadd(so_far, builder.fmul(v, ratios, flags=fast), flags=fast), address(0), align=4
-        )
-
-    rows, index = types.float32[:, ::1], types.intp
-    return types.void(rows, index, rows, index, rows, index, types.float32, lanes), build
+    n_parts = (
+        1 if values.nnz < 2**17 else 2 if values.nnz < 2**21 else 8
+    )  # not by cores, which would move sums
+    return weights, reduce(np.add, spread(sweep, blocks(n_spots, n_spots // n_parts + 1))).T
 
 
-@jit()
-def _kl_rows(starts, genes, values, importance, weights, loadings, shares, stride, lanes):  # type: ignore[no-untyped-def]
-    pull = np.empty((1, len(lanes)), np.float32)
-    for row in range(len(weights)):
-        entries = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
-        pull[:] = 0
-        for entry in entries:
-            _add_scaled(pull, 0, loadings, genes[entry], weights, row, values[entry], lanes)
-        for k in range(len(lanes)):
-            weights[row, k] = max(weights[row, k] * pull[0, k] ** stride, _TINY)
-        for entry in entries:
-            gene = genes[entry]
-            _add_scaled(shares, gene, weights, row, loadings, gene, importance[row] * values[entry], lanes)
+@jit(fastmath=True, error_model="numpy")
+def _divide(
+    starts: np.ndarray, genes: np.ndarray, values: np.ndarray, fitted: np.ndarray, ratios: np.ndarray
+) -> None:
+    """Write X / WH into `ratios` wherever X has an entry."""
+    for row in range(len(fitted)):
+        for entry in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            gene = np.uint32(genes[entry])
+            ratios[row, gene] = values[entry] / (fitted[row, gene] + np.float32(1e-30))

@@ -9,6 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 from stkit import InputError, datasets, io, metrics, pp, tl
 from stkit._core import points
 from stkit.registration import pair
+from stkit.transport import pooled_center
 
 
 def tissue(**options):
@@ -146,6 +147,36 @@ def test_same_result_whatever_the_row_order(adata):
     )
 
 
+def test_a_pooled_centre_averages_the_right_spots_and_finds_the_layers(monkeypatch):
+    for name, value in {"_MOST_VALUES": 1, "_POOLS": 400, "_GENES": 50}.items():
+        monkeypatch.setattr(pooled_center, name, value)
+    adata = tissue(n_slices=2, n_spots=4000, depth=60, crop=0.15)
+    centre = tl.center(adata, template="s1")
+    assert record(centre)["pooled"]
+    plan, truth = block(adata, centre, "s2").tocoo(), adata.obsm["spatial_true"]
+    gaps = np.hypot(*(truth[rows(adata, "s1")][plan.row] - truth[rows(adata, "s2")][plan.col]).T)
+    assert np.median(gaps) < 2 * points.spacing(truth[rows(adata, "s1")])
+    assert 0.6 < plan.sum() < 0.98
+    fitted = centre.obsm["X_nmf"] @ centre.varm["nmf"].T
+    np.testing.assert_allclose(fitted.sum(axis=0), np.ravel(centre.X.sum(axis=0)), rtol=0.05)
+    tl.center_clusters(adata, centre, n_clusters=6)
+    assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.5
+    assert tl.check_center(adata, centre)["merging_helps"].item()
+
+
+def test_a_gene_is_averaged_only_over_the_slices_that_measured_it(adata):
+    whole = tl.center(adata, template="s1")
+    adata.obs["panel"] = (adata.obs["slice"] != "s1").astype(int)
+    adata.varm["measured"] = np.arange(adata.n_vars)[:, None] != [0, 1]  # s1 lacks gene 0, the others gene 1
+    adata.X = sparse.csr_matrix(adata.X.multiply(adata.varm["measured"].T[adata.obs["panel"]]))
+    centre = tl.center(adata, template="s1")
+    np.testing.assert_allclose(
+        centre.X[:, 1].toarray(), adata.X[rows(adata, "s1")][:, 1].toarray(), rtol=1e-4
+    )
+    assert not centre.varm["measured"][0, centre.obs["panel"]].any()
+    assert centre.X[:, 2:].sum() == pytest.approx(whole.X[:, 2:].sum(), rel=0.02)
+
+
 def test_check_says_when_merging_blurs():
     adata = tissue()
     rng = np.random.default_rng(0)  # every spot gets a strong pattern of its own
@@ -155,7 +186,7 @@ def test_check_says_when_merging_blurs():
     centre = tl.center(adata)
     row = tl.check_center(adata, centre).iloc[0]
     assert row["center"] < row["template_alone"]
-    assert row["statement"].startswith("Merging blurs more than it gains")
+    assert not row["merging_helps"]
     assert record(centre)["slices"]["weight"].max() == pytest.approx(0.5)
     adata.X = adata.X / 3
     assert tl.check_center(adata, centre).empty
