@@ -49,12 +49,11 @@ def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str
 
 def donors(adata: AnnData, slice_key: str = keys.SLICE) -> np.ndarray:
     """The name of each spot's donor. A specimen without one is its own donor."""
-    names, rows = np.empty(adata.n_obs, object), slice_rows(adata, slice_key)
-    for specimen, members in specimens(adata, slice_key).items():
-        names[np.concatenate([rows[name] for name in members])] = specimen
-    if keys.DONOR in adata.obs:
-        given = adata.obs[keys.DONOR].notna().to_numpy()
-        names[given] = adata.obs[keys.DONOR][given].astype(str).to_numpy(object)
+    names = np.full(adata.n_obs, "specimen", object)
+    for key in (keys.SPECIMEN, keys.DONOR):
+        if key in adata.obs:
+            codes, values = pd.factorize(adata.obs[key])
+            names[codes >= 0] = np.array([str(value) for value in values], object)[codes[codes >= 0]]
     return names
 
 
