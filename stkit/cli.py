@@ -41,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def _number_or_auto(text: str) -> float | str:
     return text if text == "auto" else float(text)
 
@@ -68,12 +72,21 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add(
         "--steps",
         type=lambda text: text.replace(",", " ").split(),
-        help="some of align,center,embed,domains,denoise,markers,benchmark",
+        help="such as align,center; by default all. What they need is added",
     )
     add("--label-key", metavar="KEY", help="the obs column to score against; never used to fit")
-    add("--n-domains", type=int, metavar="N", help="default: chosen from the data")
+    add("--reference", metavar="CONDITION", help="what the others are compared with (default: the first)")
     add("--rng", type=int, metavar="N", help="the random seed (default: 0)")
-    add("--device", help="auto, cpu or cuda, for the embedding")
+    add = commands["run"].add_argument_group("domains").add_argument
+    add("--n-domains", type=int, metavar="N", help="default: chosen from the data")
+    add("--domain-method", metavar="NAME", help="consensus (the default), mixture, leiden or louvain")
+    add("--embedding-key", metavar="KEY", help="your own components or cell types, in place of the embedding")
+    add(
+        "--batch-key",
+        metavar="KEY",
+        help="the obs column of batches to merge, such as donor (default: slice)",
+    )
+    add("--device", help="auto, cpu or cuda, for training the network")
     add = commands["run"].add_argument_group("reading").add_argument
     add("--z", type=float, nargs="+", metavar="Z", help="each slice's height in micrometres")
     add("--um-per-unit", type=float, metavar="U", help="micrometres in one coordinate unit")
@@ -83,6 +96,13 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--alpha", type=float, help="weight of geometry, from 0 to 1 (default: 0.1)")
     add("--overlap", type=_number_or_auto, help="the share of each slice to match (default: auto)")
     add("--scale", type=_number_or_auto, help="between consecutive slices (default: auto)")
+    add(
+        "--use-rep",
+        type=_names,
+        metavar="KEYS",
+        help="align on X_image, on X,X_image, or on a column of labels",
+    )
+    add("--landmarks", type=Path, metavar="CSV", help="columns a, b, x_a, y_a, x_b, y_b; kept for later runs")
     add("--no-warp", dest="warp", action="store_false", help="move slices rigidly")
     add("--no-mirror", dest="allow_mirror", action="store_false", help="never turn a slice face down")
     add = commands["run"].add_argument_group("cluster").add_argument
@@ -186,6 +206,6 @@ def _export(arguments: argparse.Namespace) -> None:
     """Write coordinates, matches and domains as CSV, with files for Loupe Browser."""
     if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
         raise InputError(f"{arguments.out} is in use. Name a new or empty folder.")
-    print(
-        *stkit.io.export_csv(stkit.io.load(stkit.io.results_file(arguments.folder)), arguments.out), sep="\n"
-    )
+    adata = stkit.io.load(stkit.io.results_file(arguments.folder))
+    stkit.io.apply_edits(adata, arguments.folder)
+    print(*stkit.io.export_csv(adata, arguments.out), sep="\n")

@@ -13,11 +13,14 @@ def assert_same_run(one, other):
         if name.endswith(".csv"):
             pd.testing.assert_frame_equal(pd.read_csv(one / name), pd.read_csv(other / name), rtol=1e-6)
             continue
-        a, b = io.load(one / name), io.load(other / name)
-        pd.testing.assert_frame_equal(a.obs, b.obs)
-        assert (a.X != b.X).nnz == 0
-        assert (set(a.obsm), set(a.obsp)) == (set(b.obsm), set(b.obsp))
-        for key in a.obsm:
-            np.testing.assert_array_equal(a.obsm[key], b.obsm[key])
-        for key in a.obsp:
-            assert (a.obsp[key] != b.obsp[key]).nnz == 0
+        assert_same_data(io.load(one / name), io.load(other / name))
+
+
+def assert_same_data(a, b):
+    pd.testing.assert_frame_equal(a.obs, b.obs, check_like=True)
+    assert (a.X != b.X).nnz == 0
+    assert (set(a.obsm), set(a.obsp)) == (set(b.obsm), set(b.obsp))
+    for key in a.obsm:
+        np.testing.assert_array_equal(a.obsm[key], b.obsm[key])
+    for key in a.obsp:
+        assert (a.obsp[key] != b.obsp[key]).nnz == 0

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from stkit import _access
 from stkit.errors import InputError
-
-STEPS = ("align", "center", "embed", "domains", "denoise", "markers", "benchmark")
-_NEEDS = {"stack": "align", "center": "align", "markers": "domains", "domains": "embed", "denoise": "embed"}
+from stkit.pipeline._steps import STEPS, with_prerequisites
+from stkit.tl._align_pair import check_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +23,16 @@ class Options:
         The column of `obs` to score against and show; "label" by default, if there is one. Never used to fit.
     n_domains
         How many domains, and clusters of the centre, to find. By default the data decide.
-    alpha, overlap, warp, scale, allow_mirror
-        As for `stkit.tl.align_pair`.
+    domain_method, embedding_key
+        The `method` of `stkit.tl.domains`, and a representation of the inputs to use in place of the embedding.
+    batch_key, device
+        As for `stkit.tl.embed`.
+    reference
+        The condition that the others are compared with; by default the first.
+    alpha, overlap, warp, scale, allow_mirror, use_rep
+        As for `stkit.tl.align`.
+    landmarks
+        A table with the columns a, b, x_a, y_a, x_b and y_b. They are kept with the folder's edits for later runs.
     template, parameters
         The report's template, or None for no report, and values for its parameters cell.
     """
@@ -33,11 +40,17 @@ class Options:
     steps: Sequence[str] = STEPS
     label_key: str | None = None
     n_domains: int | None = None
+    domain_method: str | None = None
+    embedding_key: str | None = None
+    batch_key: str | None = None
+    reference: str | None = None
     alpha: float = 0.1
     overlap: float | Literal["auto"] = "auto"
     warp: bool = True
     scale: float | Literal["auto"] = "auto"
     allow_mirror: bool = True
+    use_rep: str | Sequence[str] | None = None
+    landmarks: str | Path | None = None
     device: str = "auto"
     rng: int = 0
     template: str | Path | None = "dataset"
@@ -47,13 +60,11 @@ class Options:
         wanted = {self.steps} if isinstance(self.steps, str) else set(self.steps)
         for step in wanted:
             _access.lookup(dict.fromkeys([*STEPS, "stack", "report"]), step, "The list of steps")
-        for step, need in _NEEDS.items():
-            if step in wanted and not (
-                step == "markers" and "center" in wanted
-            ):  # the centre has its own markers
-                wanted.add(need)
-        object.__setattr__(self, "steps", tuple(step for step in STEPS if step in wanted))
+        object.__setattr__(self, "steps", with_prerequisites(wanted, own_embedding=bool(self.embedding_key)))
         if self.n_domains is not None and self.n_domains < 1:
             raise InputError(f"n_domains is {self.n_domains}. It must be at least 1.")
         if self.rng < 0:
             raise InputError(f"rng is {self.rng}. It must not be negative.")
+        check_settings(
+            self.alpha, None, None, self.overlap, self.warp, self.scale, self.allow_mirror, self.rng
+        )

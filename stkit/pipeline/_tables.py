@@ -1,33 +1,31 @@
-"""The two CSV files of a run."""
+"""The CSV files of a run."""
 
 from typing import Any
 
 import pandas as pd
 
+from stkit import keys
+from stkit.pipeline._steps import PLAN
+
+CSV_FILES = ("metrics.csv", "markers.csv", "conditions.csv", "composition.csv")
 _METRIC_COLUMNS = ["step", "subject", "method", "metric", "value"]
-_MARKER_SOURCES = {"markers": "domain", "center_markers": "center_cluster"}
-# Table: its step in metrics.csv, and the columns that name a row's subject.
-_SCORED = {
-    "quality": ("quality", ["slice"]),
-    "pairs": ("alignment", ["a", "b"]),
-    "alignment_scores": ("alignment", ["a", "b"]),
-    "alignment_benchmark": ("alignment", ["a", "b"]),
-    "center_check": ("center", ["specimen"]),
-    "coherence": ("coherence", ["slice"]),
-    "domain_scores": ("domains", []),
-    "integration_benchmark": ("integration", []),
-    "denoising": ("denoising", []),
-}
+_GROUPINGS = {"markers": keys.DOMAIN, "edited_markers": keys.EDITED, "center_markers": keys.CENTER_CLUSTER}
 
 
-def metrics(tables: dict[str, Any], pairs: pd.DataFrame | None) -> pd.DataFrame:
+def csv_tables(tables: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    """The content of those `CSV_FILES` that these tables fill."""
+    files = {"metrics.csv": _metrics(tables), "markers.csv": _markers(tables)}
+    return files | {f"{name}.csv": table for name, table in tables.items() if f"{name}.csv" in CSV_FILES[2:]}
+
+
+def _metrics(tables: dict[str, Any]) -> pd.DataFrame:
     """Every score in one tidy table."""
-    if pairs is not None:
-        tables = tables | {"pairs": pairs[["a", "b", "overlap", "evidence"]]}
+    scored = {"quality": "quality slice"} | {name: how for step in PLAN for name, how in step.scores.items()}
     parts = []
-    for name, (step, naming) in _SCORED.items():
+    for name, how in scored.items():
         if not len(table := tables.get(name, pd.DataFrame())):
             continue
+        step, *naming = how.split()
         subject = table[naming].astype(str).agg(" / ".join, axis=1) if naming else "all"
         method = table.get("method", table.get("labels", "stkit"))
         scores = table.select_dtypes("number").assign(step=step, subject=subject, method=method)
@@ -35,9 +33,7 @@ def metrics(tables: dict[str, Any], pairs: pd.DataFrame | None) -> pd.DataFrame:
     return pd.concat(parts).dropna().drop_duplicates(_METRIC_COLUMNS[:4])[_METRIC_COLUMNS]
 
 
-def markers(tables: dict[str, Any]) -> pd.DataFrame:
+def _markers(tables: dict[str, Any]) -> pd.DataFrame:
     """Markers of the domains and of the centre's clusters, told apart by `grouping`."""
-    parts = [
-        tables[name].assign(grouping=source) for name, source in _MARKER_SOURCES.items() if name in tables
-    ]
+    parts = [tables[name].assign(grouping=column) for name, column in _GROUPINGS.items() if name in tables]
     return pd.concat(parts) if parts else pd.DataFrame(columns=["group", "gene", "grouping"])

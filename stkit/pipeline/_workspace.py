@@ -1,68 +1,23 @@
-"""An output folder: its lock, the files that runs wrote there, and their finished steps."""
+"""An output folder: its lock, and the ledger of the files that runs wrote there."""
 
-import hashlib
 import json
+import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from functools import cache, partial
-from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import anndata
-import h5py
-import numpy as np
 from filelock import FileLock, Timeout
 
-import stkit
 from stkit import io
 from stkit.errors import InputError
 from stkit.io._store import file_hash
 
-_LIBRARIES = (
-    "anndata",
-    "igraph",
-    "numba",
-    "numpy",
-    "pandas",
-    "scikit-learn",
-    "scipy",
-    "torch",
-    "torch-geometric",
-)
+logger = logging.getLogger(__name__)
+
 _WRITING = "being written"
-
-
-@cache
-def versions() -> dict[str, str]:
-    """Versions of stkit and of the libraries that shape its results."""
-    return {"stkit": stkit.__version__} | {name: version(name) for name in _LIBRARIES}
-
-
-@cache
-def _code() -> list[Any]:
-    return [versions(), [file_hash(path) for path in sorted(Path(stkit.__file__).parent.rglob("*.py"))]]
-
-
-def fingerprint(*inputs: Any) -> str:
-    """A key for whatever is computed from `inputs` by this version of the code."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return [
-                value.shape,
-                value.dtype.str,
-                hashlib.sha256(np.ascontiguousarray(value).data).hexdigest(),
-            ]
-        if isinstance(value, partial):
-            return [value.func, value.args, value.keywords]
-        if is_dataclass(value):
-            return [getattr(value, field.name) for field in fields(value) if field.compare]
-        return getattr(value, "__qualname__", None) or str(value)
-
-    return hashlib.sha256(json.dumps([_code(), inputs], default=plain).encode()).hexdigest()[:32]
 
 
 class Workspace:
@@ -71,7 +26,7 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder, self._own = folder, folder / ".stkit"
         self._used: set[Path] = set()
-        self._written: dict[str, dict[str, str]] = {}
+        self.ledger: dict[str, dict[str, Any]] = {}
 
     @classmethod
     @contextmanager
@@ -93,7 +48,11 @@ class Workspace:
                 for abandoned in place.glob(".stkit-" + "?" * 8):  # from `io.atomic` in a run that was killed
                     shutil.rmtree(abandoned, ignore_errors=True)
             if (record := workspace._own / "files.json").exists():
-                workspace._written = json.loads(record.read_text())
+                workspace.ledger = {
+                    name: entry
+                    for name, entry in json.loads(record.read_text()).items()
+                    if Path(name).name == name != ".."
+                }
             yield workspace
         finally:
             lock.release()
@@ -112,62 +71,82 @@ class Workspace:
     def check_free(self, *names: str) -> None:
         """Refuse to go on if any of these files is someone else's, or has been edited."""
         for name in names:
-            path, known = self.folder / name, self._written.get(name, {}).get("hash")
-            if path.is_symlink() or (
-                path.exists() and not (path.is_file() and known in (_WRITING, file_hash(path)))
-            ):
-                cause = "has changed since stkit wrote it" if known else "was not written by a stkit run"
+            if not self._is_free(name):
+                is_known = "hash" in self.ledger.get(name, {})
+                cause = "has changed since stkit wrote it" if is_known else "was not written by a stkit run"
                 raise InputError(
-                    f"{path} {cause}, and a run would replace it. Move it, or choose another folder."
+                    f"{self.folder / name} {cause}, and a run would replace it. Move it, or choose another folder."
                 )
+
+    def _is_free(self, name: str) -> bool:
+        path, known = self.folder / name, self.ledger.get(name, {}).get("hash")
+        if path.is_symlink() or path.is_dir():
+            return False
+        return not path.exists() or known in (_WRITING, file_hash(path))
+
+    def withdraw(self, *, but: Collection[str] = ()) -> None:
+        """Remove what earlier runs wrote, in their datasets' folders too. Edited files are only set aside."""
+        for name, entry in list(self.ledger.items()):
+            if name in but:
+                continue
+            if entry.get("dataset"):
+                self.withdraw_dataset(name)
+            elif "hash" in entry and self._is_free(name):
+                (self.folder / name).unlink(missing_ok=True)
+            elif "hash" in entry:
+                self.set_aside(name)
+            self._record(name, key=None, hash=None, dataset=None)
+
+    def withdraw_dataset(self, name: str) -> None:
+        """Remove the results of one of a cohort's datasets. Its edits and finished steps stay."""
+        if (self.folder / name / ".stkit").is_dir():
+            with Workspace.open(self.folder / name) as dataset:
+                dataset.withdraw()
+
+    def add_dataset(self, name: str) -> None:
+        """Note that the folder `name` belongs to this cohort."""
+        self._record(name, dataset=True)
+
+    def set_aside(self, name: str) -> None:
+        """Rename a file that shows earlier results, but may hold someone's work."""
+        targets = (self.folder / f"outdated{number if number > 1 else ''}_{name}" for number in count(1))
+        target = (self.folder / name).rename(next(path for path in targets if not path.exists()))
+        logger.warning("%s shows earlier results. It is now %s.", name, target.name)
 
     def is_current(self, key: str, *names: str) -> bool:
         """Whether these files, already checked, were all written from `key`."""
-        found = [(self._written.get(name, {}), (self.folder / name).exists()) for name in names]
+        found = [(self.ledger.get(name, {}), (self.folder / name).exists()) for name in names]
         return all(record.get("key") == key and exists == ("hash" in record) for record, exists in found)
 
     @contextmanager
-    def writing(self, key: str, *names: str) -> Iterator[None]:
-        """Replace these files, or remove those that the block does not write, and record them as ours."""
+    def writing(self, key: str, *names: str, **notes: Any) -> Iterator[None]:
+        """Replace these files, or remove those that the block does not write, and record them as ours.
+
+        `notes` stay in the ledger, also when the files are written again or withdrawn.
+        """
         self.check_free(*names)
         paths = {name: self.folder / name for name in names}
         before = {path: _stamp(path) for path in paths.values() if path.exists()}
-        self._record({name: {"hash": _WRITING} for name in names})
+        for name in names:
+            self._record(name, key=None, hash=_WRITING)
         finished = {}
         try:
             yield
             for path, stamp in before.items():
                 if _stamp(path) == stamp:
                     path.unlink()
-            finished = {"key": key}
+            finished = {"key": key, **notes}
         finally:
-            self._record(
-                {
-                    name: finished | ({"hash": file_hash(path)} if path.exists() else {})
-                    for name, path in paths.items()
-                }
-            )
+            for name, path in paths.items():
+                self._record(name, hash=file_hash(path) if path.exists() else None, **finished)
 
-    def _record(self, files: dict[str, dict[str, str]]) -> None:
-        self._written |= files
+    def _record(self, name: str, **changes: Any) -> None:
+        """Change a name's entry in the ledger. None removes a field."""
+        entry = self.ledger.get(name, {}) | changes
+        self.ledger[name] = {field: value for field, value in entry.items() if value is not None}
         with io.atomic(self._own / "files.json") as temporary:
-            temporary.write_text(json.dumps(self._written, indent=1))
+            temporary.write_text(json.dumps(self.ledger, indent=1))
 
 
 def _stamp(path: Path) -> tuple[int, int]:
     return path.stat().st_ino, path.stat().st_mtime_ns
-
-
-def keep(path: Path, result: dict[str, Any]) -> None:
-    """Save a step's arrays and tables, whole or not at all."""
-    with io.atomic_h5(path) as (file, _):
-        anndata.io.write_elem(file, "result", result)
-
-
-def recall(path: Path) -> dict[str, Any] | None:
-    """What `keep` saved, or None if it is missing or unreadable."""
-    try:
-        with h5py.File(path) as file:
-            return anndata.io.read_elem(file["result"])
-    except (OSError, KeyError):
-        return None

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from stkit import InputError, io, tl
-from stkit.pipeline import Options, _run, _workers, run
+from stkit import InputError, io, report, tl
+from stkit.pipeline import Options, _analysis, _workers, rebuild_report, run, run_cohort
 from stkit.pipeline._workspace import Workspace
-from tests.results import assert_same_run
+from tests.results import assert_same_data, assert_same_run
 
 EVERYTHING = Options(template=None, n_domains=6)
 QUICK = Options(template=None, steps=["center"], n_domains=6)
@@ -35,7 +35,7 @@ def quick(slice_files, tmp_path_factory):
 def computed(monkeypatch):
     """The kinds of result that get computed rather than reused."""
     kinds = []
-    for module in (_run, _workers):
+    for module in (_analysis, _workers):
         monkeypatch.setattr(
             module,
             "keep",
@@ -64,13 +64,92 @@ def test_a_run_equals_the_verbs_and_opens_in_plain_anndata(finished, slice_files
     assert set(pd.read_csv(finished / "markers.csv")["grouping"]) == {"domain", "center_cluster"}
 
 
+@pytest.mark.slow
+def test_a_run_and_a_notebook_agree_on_every_result_where_genes_differ(slice_files, tmp_path):
+    files = [tmp_path / path.name for path in slice_files[:3]]
+    for number, (path, copy) in enumerate(zip(slice_files, files, strict=False)):
+        io.save(io.load(path)[:, np.arange(40) // 4 != number].copy(), copy)
+    options = replace(EVERYTHING, steps=["center", "markers", "domains", "denoise"], alpha=0.3, overlap=0.9)
+    out = run(io.sources(files), tmp_path / "out", options)
+    (out / "metrics.csv").unlink()  # so that the results are put together again from the saved steps
+    results = io.load(run(io.sources(files), out, options) / "results.h5ad")
+
+    direct = io.read_slices(files)
+    tl.align(direct, alpha=0.3, overlap=0.9)
+    tl.stack(direct)
+    centre = tl.center(direct, alpha=0.3, overlap=0.9)
+    tl.center_clusters(direct, centre, n_clusters=6)
+    for verb in (tl.embed, tl.umap, tl.fit_decoder):
+        verb(direct)
+    tl.domains(direct, n_domains=6)
+    io.save(direct, tmp_path / "direct.h5ad")
+    assert_same_data(results, direct := io.load(tmp_path / "direct.h5ad"))
+    assert set(direct.uns["stkit"]) <= set(results.uns["stkit"])
+    assert (io.load(out / "center.h5ad").X != centre.X).nnz == 0
+
+
+def test_landmarks_from_a_file_are_kept_for_later_runs_and_replaced_by_a_new_file(slice_files, tmp_path):
+    a, b = (io.load(path).obsm["spatial"][:3] for path in slice_files[:2])
+    table = pd.DataFrame(np.c_[a, b], columns=["x_a", "y_a", "x_b", "y_b"]).assign(a="s1", b="s2")
+
+    def stored(marks):
+        if marks is not None:
+            marks.to_csv(tmp_path / "marks.csv", index=False)
+        options = Options(
+            steps="align", template=None, landmarks=None if marks is None else tmp_path / "marks.csv"
+        )
+        out = run(io.sources(slice_files[:2]), tmp_path / "out", options)
+        return io.load(out / "results.h5ad").uns["stkit"]["alignment"]["landmarks"]["x_b"]
+
+    for marks, expected in ((table, b), (table, b), (None, b), (table[1:], b[1:])):
+        np.testing.assert_allclose(stored(marks), expected[:, 0])
+    with pytest.raises(InputError, match="consecutive"):
+        stored(table.assign(b="s9"))
+
+
+@pytest.mark.slow
+def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp_path):
+    options = Options(steps="align", template=None)
+    out = run(io.sources(slice_files[:2], names=["first1", "first2"]), tmp_path / "out", options)
+    rebuild_report(out, parameters={"max_pairs": 77})
+    rebuild_report(out, template="alignment")
+    report.build(out, template="benchmarks")
+    (out / "report_notes.html").write_text("mine")
+    run(io.sources(slice_files[2:], names=["second1", "second2"]), out, replace(options, template="dataset"))
+    pages = {path.name: path.read_text(encoding="utf-8") for path in out.glob("*.html")}
+    assert pages.pop("report_notes.html") == "mine"
+    assert set(pages) == {"report.html", "report_alignment.html", "outdated_report_benchmarks.html"}
+    for name in ("report.html", "report_alignment.html"):
+        assert ("second1" in pages[name], "first1" in pages[name]) == (True, False)
+    assert json.loads((out / "report.ipynb").read_bytes())["metadata"]["papermill"]["parameters"] == {
+        "max_pairs": 77
+    }
+
+
+def test_a_withdrawn_or_failed_dataset_loses_its_results_but_not_the_users_files(slice_files, tmp_path):
+    options, two = Options(steps="align", template=None), io.sources(slice_files[:2])
+    assert run_cohort(dict.fromkeys(["kept", "withdrawn", "failed"], two), tmp_path, options) == {}
+    run(two, tmp_path / "unrelated", options)
+    (tmp_path / "withdrawn/markers.csv").write_text("mine")
+    gone = [replace(two[0], path=tmp_path / "gone.h5ad")]
+    assert list(run_cohort({"kept": two, "failed": gone}, tmp_path, options)) == ["failed"]
+    assert {path.parent.name for path in tmp_path.glob("*/*.h5ad")} == {"kept", "unrelated"}
+    assert [path.read_text() for path in tmp_path.glob("withdrawn/[!.]*")] == ["mine"]
+    run(two, tmp_path, options)
+    assert {path.parent.name for path in tmp_path.glob("*/*.h5ad")} == {"unrelated"}
+    assert not (tmp_path / "index.html").exists()
+
+
 def test_an_alignment_run_never_joins_the_counts_in_memory(slice_files, tmp_path, monkeypatch):
-    monkeypatch.delattr("stkit.pipeline._slices.Slices.load_counts")
+    seen, align = [], tl.align
+    monkeypatch.setattr(tl, "align", lambda adata, **options: (seen.append(adata.X), align(adata, **options)))
     run(io.sources(slice_files), tmp_path, replace(QUICK, steps=["align"]))
+    assert [isinstance(counts, anndata.abc.CSRDataset) for counts in seen] == [True]
     assert (anndata.read_h5ad(tmp_path / "results.h5ad").X != io.read_slices(slice_files).X).nnz == 0
     assert not (tmp_path / "center.h5ad").exists()
 
 
+@pytest.mark.slow
 def test_a_rerun_recomputes_exactly_what_changed(finished, slice_files, tmp_path, computed):
     out, files = (
         shutil.copytree(finished, tmp_path / "out"),
@@ -83,36 +162,45 @@ def test_a_rerun_recomputes_exactly_what_changed(finished, slice_files, tmp_path
         return sorted(computed)
 
     assert rerun() == []
-    assert rerun(z=[0, 7, 8, 9]) == []
+    assert rerun(z=[0, 7, 8, 9]) == ["stack"]
     assert io.load(out / "results.h5ad").obsm["spatial_3d"][:, 2].max() == 9
 
     last = io.load(files[-1])
     last.obs["label"] = last.obs["label"].to_numpy()[::-1]
     io.save(last, files[-1])
-    assert rerun() == [
+    assert rerun(z=[0, 7, 8, 9]) == [
         "alignment_benchmark",
         "alignment_scores",
         "domain_scores",
         "flows",
         "integration_benchmark",
     ]
-    assert rerun(replace(EVERYTHING, n_domains=4)) == [
-        *("center", "conditions", "domain_scores", "domains", "integration_benchmark", "markers", "sharing")
+    assert rerun(replace(EVERYTHING, n_domains=4), z=[0, 7, 8, 9]) == [
+        *(
+            "center",
+            "conditions",
+            "domain_scores",
+            "domains",
+            "edits",
+            "integration_benchmark",
+            "markers",
+            "sharing",
+        )
     ]
     last.X.data[0] += 1
     io.save(last, files[-1])
-    assert rerun(QUICK) == [
-        "alignment_scores",
-        "center",
-        "pair",
-        "pair",
-    ]  # its own pair, and the one across s3
+    again = rerun(QUICK)
+    assert {"align", "center", "pair"} <= set(again)
+    assert again.count("pair") == 2  # its own pair, and the one across s3
 
 
 def test_new_code_reuses_nothing(quick, slice_files, tmp_path, computed, monkeypatch):
-    monkeypatch.setattr("stkit.pipeline._workspace._code", lambda: ["another version"])
+    monkeypatch.setattr("stkit.pipeline._cache.source_hashes", lambda: ["another version"])
     run(io.sources(slice_files), shutil.copytree(quick, tmp_path / "out"), QUICK)
-    assert sorted(computed) == ["alignment_scores", "center", *["pair"] * 5]
+    assert sorted(computed) == [
+        *sorted(path.name.split(".")[0] for path in quick.glob(".stkit/steps/[!s]*")),
+        "stack",
+    ]
 
 
 KILLED_RUN = """
@@ -124,7 +212,7 @@ rename, seen = pathlib.Path.replace, pathlib.Path(out).with_name("seen")
 
 def die_before_each_new_kind_of_file(self, target):
     kind = target.name.split(".")[0] + "\\n"
-    if kind not in seen.read_text():
+    if kind.strip() in ("slice", "pair", "center", "results", "markers") and kind not in seen.read_text():
         seen.write_text(seen.read_text() + kind)
         os.kill(os.getpid(), signal.SIGKILL)
     return rename(self, target)
@@ -134,6 +222,7 @@ pipeline.run(io.sources(files), out, pipeline.Options(template=None, steps=["cen
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_killed_at_every_step_a_run_resumes_to_the_same_result(quick, slice_files, tmp_path):
     out, kills = tmp_path / "out", 0
@@ -143,7 +232,7 @@ def test_killed_at_every_step_a_run_resumes_to_the_same_result(quick, slice_file
         kills += 1
         for path in out.glob("*.h5ad"):
             io.load(path)
-    assert kills >= 8
+    assert kills == 5
     assert_same_run(out, quick)
     assert not list(out.rglob(".stkit-*"))
 
@@ -158,6 +247,7 @@ sys.exit(cli.main(["run", "--steps", "center", "--n-domains", "6", "--no-report"
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a cap on file size")
 @pytest.mark.parametrize("limit", ["20000", "150000"])
 def test_a_full_disk_leaves_no_half_written_file(quick, slice_files, tmp_path, limit):

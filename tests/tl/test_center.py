@@ -150,7 +150,7 @@ def test_same_result_whatever_the_row_order(adata):
 def test_a_pooled_centre_averages_the_right_spots_and_finds_the_layers(monkeypatch):
     for name, value in {"_MOST_VALUES": 1, "_POOLS": 400, "_GENES": 50}.items():
         monkeypatch.setattr(pooled_center, name, value)
-    adata = tissue(n_slices=2, n_spots=4000, depth=60, crop=0.15)
+    adata = tissue(n_slices=2, n_spots=4000, crop=0.15)
     centre = tl.center(adata, template="s1")
     assert record(centre)["pooled"]
     plan, truth = block(adata, centre, "s2").tocoo(), adata.obsm["spatial_true"]

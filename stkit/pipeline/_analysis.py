@@ -1,0 +1,91 @@
+"""Go through the table of steps, and compute those that no earlier run has left in the folder."""
+
+import logging
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from stkit import _access, io, keys
+from stkit.pipeline._cache import fingerprint, keep, recall
+from stkit.pipeline._slices import Slices
+from stkit.pipeline._steps import PLAN, STEPS, Context, Skip, Step, Tables
+from stkit.pipeline._workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def analyse(
+    slices: Slices, workspace: Workspace, context: Context, edits: str
+) -> tuple[Tables, dict[str, str]]:
+    """Annotate `slices.adata`. Returns the tables, and the reason for each step that was left out."""
+    adata, steps = slices.adata, set(context.options.steps)
+    if in_memory := bool(steps - {"align"}):
+        slices.check_memory()
+    skipped = {step: "it was not asked for" for step in STEPS if step not in steps}
+    specimens = _access.specimens(adata)
+    if max(map(len, specimens.values())) < 2:
+        reason = "there is only one slice" if len(specimens) == 1 else "each specimen has only one slice"
+        skipped |= dict.fromkeys(sorted(steps & {"align", "center"}), reason)
+        steps -= {"align", "center"}
+
+    known: dict[str, Any] = dict.fromkeys(["counts", *(step.name for step in PLAN)])
+    known |= {"edits_file": edits, "landmarks": list(io.read_landmarks(adata, context.folder).items())}
+    tables: Tables = {"quality": slices.quality}
+    for step in PLAN:
+        if not steps.issuperset(step.asked_by.split()):
+            continue
+        inputs = [
+            known[name] if name in known else _input(adata, context, name) for name in step.inputs.split()
+        ]
+        known[step.name] = fingerprint(step.name, slices.content, inputs, context.options.rng)
+        path = workspace.entry(step.name, known[step.name])
+        if (result := recall(path)) is None:
+            with slices.counts(in_memory=in_memory):
+                keep(path, result := _compute(step, adata, context))
+        for part, values in result["outputs"].items():
+            for key, value in values.items():
+                _container(adata, part)[key] = value
+        for name, table in result["tables"].items():
+            tables[name] = pd.concat([tables[name], table], ignore_index=True) if name in tables else table
+        if "skipped" in result:
+            skipped[step.name] = result["skipped"]
+    return tables, skipped
+
+
+def set_inputs_aside(adata: AnnData) -> dict[str, str]:
+    """Add "_input" to whatever the inputs hold under the name of a result. Returns the new names."""
+    renamed = {}
+    for part, key in (place.split("/") for step in PLAN for place in step.outputs.split()):
+        if part in ("obs", "obsm") and key != keys.IMAGE and key in (container := _container(adata, part)):
+            renamed[key] = f"{key}_input"
+            container[renamed[key]] = container.pop(key)
+    return renamed
+
+
+def _container(adata: AnnData, part: str) -> Any:
+    return _access.record(adata) if part == "record" else getattr(adata, part)
+
+
+def _input(adata: AnnData, context: Context, name: str) -> Any:
+    """What is at a place in the data; or an option's value, with any columns and arrays that it names."""
+    if "/" in name:
+        part, key = name.split("/")
+        return _container(adata, part).get(key)
+    value = getattr(context.options, name)
+    named = [key for key in (value if isinstance(value, list | tuple) else [value]) if isinstance(key, str)]
+    return value, [(adata.obs.get(key), adata.obsm.get(key)) for key in named]
+
+
+def _compute(step: Step, adata: AnnData, context: Context) -> dict[str, Any]:
+    """A step's tables, and the outputs that it wrote."""
+    if step.name in STEPS:
+        logger.info("Running %s", step.name)
+    try:
+        result: dict[str, Any] = {"tables": step.compute(adata, context), "outputs": {}}
+    except Skip as reason:
+        return {"tables": {}, "outputs": {}, "skipped": str(reason)}
+    for part, key in (place.split("/") for place in step.outputs.split()):
+        if (value := _container(adata, part).get(key)) is not None:
+            result["outputs"].setdefault(part, {})[key] = value.values if part == "obs" else value
+    return result

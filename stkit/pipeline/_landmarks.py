@@ -1,0 +1,41 @@
+"""Landmarks from a file, stored with the folder's edits so that later runs use them too."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from anndata import AnnData
+
+from stkit import _access, io
+from stkit.errors import InputError
+from stkit.io._text import numbers, plain, read_table
+from stkit.tl._align_pair import check_landmarks
+
+_EDITOR = "stkit run --landmarks"
+
+
+def add_landmarks(adata: AnnData, folder: Path, path: Path) -> None:
+    """Put the file's landmarks in the place of those from any earlier file. Clicked ones stay."""
+    table = read_table(path, "a table of landmarks")
+    a, b, *columns = (
+        _access.lookup(table, plain(name), str(path)) for name in ["a", "b", "x_a", "y_a", "x_b", "y_b"]
+    )
+    places = np.column_stack(
+        [numbers(column, path, table.attrs.get("separator"), gaps=False) for column in columns]
+    )
+    marks = [{first: xy[:2], second: xy[2:]} for first, second, xy in zip(a, b, places, strict=True)]
+    links = [set(link) for names in _access.specimens(adata).values() for link in pairwise(names)]
+    edits, is_stored = io.Edits(adata, folder), True
+    for link in {tuple(sorted(mark)) for mark in marks}:
+        if set(link) not in links:
+            raise InputError(f"{path} has landmarks on {link}. Name two consecutive slices of one specimen.")
+        given = check_landmarks([[mark[name] for mark in marks if set(mark) == set(link)] for name in link])
+        stored = np.hstack(edits.landmarks(*link)).tolist()
+        is_stored &= all(row in stored for row in np.hstack(list(given)).tolist())
+    history = edits.history()
+    earlier = np.sum((history["who"] == _EDITOR) & (history["status"] == "current"))
+    if not (is_stored and earlier == len(marks)):
+        for _ in range(earlier):
+            edits.undo(who=_EDITOR, landmark=True)
+        for mark in marks:
+            edits.add_landmark(mark, who=_EDITOR)

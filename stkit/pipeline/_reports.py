@@ -1,0 +1,99 @@
+"""The reports in a run's folder, kept in step with its results."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stkit import io, report
+from stkit.errors import InputError
+from stkit.io._store import file_hash
+from stkit.pipeline._cache import fingerprint
+from stkit.pipeline._options import Options
+from stkit.pipeline._workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+MAIN = ("report.ipynb", "report.html")
+
+
+def rebuild_report(
+    folder: str | Path, *, template: str | Path = "dataset", parameters: Mapping[str, Any] | None = None
+) -> Path:
+    """`report.build` in a run's folder, under its lock and without replacing anyone else's files.
+
+    Later runs there make the report again with these `parameters`, if its template is a shipped one.
+    """
+    folder, path = io.results_file(folder).parent, report.find_template(template)
+    name = "report" if template == "dataset" else f"report_{path.stem}"
+    values = report.check_parameters(path, parameters or {})
+    recipe = {"template": template, "parameters": values} if template in report.templates() else None
+    with Workspace.open(folder) as workspace:
+        return _write(workspace, name, template, values, recipe=recipe)
+
+
+def check(options: Options) -> None:
+    """Refuse a wrong template or parameter before any work."""
+    if options.template is not None:
+        report.check_parameters(report.find_template(options.template), options.parameters)
+
+
+def edits_hash(folder: Path) -> str:
+    """A key for the edits that people have made in `folder`."""
+    return file_hash(path) if (path := folder / "edits.json").is_file() else ""
+
+
+def write_all(workspace: Workspace, options: Options, kernel: "report.Kernel | None") -> None:
+    """The run's own report, and those that `rebuild_report` has made in the folder."""
+    if options.template is None:
+        return
+    recipes = {
+        Path(file).stem: entry["recipe"]
+        for file, entry in workspace.ledger.items()
+        if entry.get("recipe", {}).get("template") in report.templates()
+    }
+    own = {"template": options.template, "parameters": dict(options.parameters)}
+    if (earlier := recipes.pop("report", None)) and earlier["template"] == options.template:
+        recipes["report"] = own | {"parameters": earlier["parameters"] | dict(options.parameters)}
+    for name, recipe in recipes.items():
+        try:
+            _write(workspace, name, **recipe, unless_current=True)
+        except InputError as error:  # its parameters may name genes that the new inputs lack
+            logger.warning("%s.html was not made again with its earlier parameters. %s", name, error)
+        else:
+            own = {} if name == "report" else own
+    if own:
+        _write(workspace, "report", **own, unless_current=True, kernel=kernel)  # type: ignore[arg-type]
+
+
+def _write(
+    workspace: Workspace,
+    name: str,
+    template: str | Path,
+    parameters: Mapping[str, Any],
+    *,
+    unless_current: bool = False,
+    kernel: "report.Kernel | None" = None,
+    **notes: Any,
+) -> Path:
+    folder, files = workspace.folder, (f"{name}.ipynb", f"{name}.html")
+    results = workspace.ledger.get("results.h5ad", {}).get("key"), edits_hash(folder)
+    key = fingerprint(results, file_hash(report.find_template(template)), dict(parameters))
+    if not (unless_current and workspace.is_current(key, *files)):
+        logger.info("Writing %s", files[1])
+        with workspace.writing(key, *files, **notes):
+            report.build(folder, template=template, parameters=parameters, name=name, kernel=kernel)
+    return folder / files[1]
+
+
+def set_strays_aside(workspace: Workspace) -> None:
+    """Rename the reports that `report.build` made here, which the ledger does not know."""
+    for notebook in workspace.folder.glob("report_*.ipynb"):
+        try:
+            template = json.loads(notebook.read_bytes())["metadata"]["papermill"]["input_path"]
+        except (ValueError, LookupError, TypeError):
+            continue
+        if notebook.name == f"report_{template}" and "hash" not in workspace.ledger.get(notebook.name, {}):
+            for path in filter(Path.exists, (notebook, notebook.with_suffix(".html"))):
+                workspace.set_aside(path.name)
