@@ -4,18 +4,35 @@ import numpy as np
 from scipy import sparse
 
 from stkit._core.points import nearest
+from stkit._core.threads import blocks, one_blas_thread, spread
 
 
+# scikit-learn's search takes 1.5 s to import, and breaks ties differently with the number of threads.
+@one_blas_thread
 def most_alike(
     points: np.ndarray, k: int, queries: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Distances and rows of up to `k` nearest points in many dimensions; by default, each one's others."""
-    from sklearn.neighbors import NearestNeighbors
-
+    targets = points if queries is None else queries
     k = min(k, len(points) - (queries is None))
-    if k < 1:
-        return np.zeros((len(points), 0)), np.zeros((len(points), 0), int)
-    return NearestNeighbors(n_neighbors=k, algorithm="brute").fit(points).kneighbors(queries)
+    if k < 1 or not len(targets):
+        return np.zeros((len(targets), max(k, 0))), np.zeros((len(targets), max(k, 0)), int)
+    centre = points.mean(axis=0)
+    points, targets = points - centre, targets - centre
+    half_norms = (points**2).sum(axis=1) / 2
+
+    def search(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        costs = targets[part] @ points.T
+        np.subtract(half_norms, costs, out=costs)
+        if queries is None:
+            np.fill_diagonal(costs[:, part], np.inf)
+        rows = np.argpartition(costs, k - 1)[:, :k]
+        distances = np.linalg.norm(targets[part, None] - points[rows], axis=2)
+        order = np.argsort(distances)
+        return np.take_along_axis(distances, order, 1), np.take_along_axis(rows, order, 1)
+
+    distances, rows = zip(*spread(search, blocks(len(targets), 1 + 2**20 // len(points))), strict=True)
+    return np.vstack(distances), np.vstack(rows)
 
 
 def links(neighbours: np.ndarray, weights: np.ndarray | float, n_columns: int) -> sparse.csr_matrix:
@@ -32,3 +49,16 @@ def spatial_neighbours(xy: np.ndarray, slices: list[np.ndarray], k: int) -> np.n
         found = nearest(xy[rows], xy[rows], k + 1)[1][:, 1:]
         table[rows, : found.shape[1]] = rows[found]
     return table
+
+
+def spatial_graph(xy: np.ndarray, slices: list[np.ndarray]) -> sparse.csr_matrix:
+    """Symmetric weights between each spot and the ring around it, within slices and without self-loops.
+
+    Weights fall steeply beyond the fourth neighbour, so hexagonal grids, square grids and cells all get one ring.
+    """
+    table = spatial_neighbours(xy, slices, 8)
+    distances = np.linalg.norm(xy[table] - xy[:, None], axis=2)
+    radius = 1.35 * distances[:, :4].max(axis=1, keepdims=True) + 1e-30
+    is_other = table != np.arange(len(xy))[:, None]
+    directed = links(table, is_other / (1 + (distances / radius) ** 12), len(xy))
+    return directed.maximum(directed.T)

@@ -1,99 +1,53 @@
-"""Clusters of an embedding: a shared-covariance Gaussian mixture, Leiden and Louvain."""
-
-from dataclasses import dataclass
+"""Single clusterings of an embedding: a shared-covariance Gaussian mixture, Leiden and Louvain."""
 
 import numpy as np
 
 from stkit._core.sampling import sample
 from stkit.embedding.graph import GRAPH_SPOTS, communities, fuzzy_graph, place
 
-_SEARCH_SPOTS = 4000
-_RIDGE = 0.04  # share of the total covariance added to the shared one
-_FLOOR = 0.005  # directions with less than this share of the mean variance are not blown up
-_EVENNESS = 0.35  # reward for the entropy of the shares, when restarts are compared
-_MOST_CLUSTERS = 24
+_FITTED_SPOTS = 2500
+_RIDGE = 0.01  # on the covariance, as a share of the mean variance
 
 
-@dataclass(frozen=True)
-class Mixture:
-    """Gaussians that share one full covariance (mclust's EEE)."""
+# scikit-learn's GaussianMixture takes 1.5 s to import, and is too slow to fit the consensus's many.
+def fit_mixture(
+    z: np.ndarray, n_clusters: int, rounds: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Labels under Gaussians with one shared covariance (mclust's EEE), and the fit's mean log-likelihood.
 
-    shares: np.ndarray
-    means: np.ndarray
-    precision: np.ndarray
-    likelihood: float = -np.inf  # mean log-likelihood, up to a constant
-
-    def scores(self, z: np.ndarray) -> np.ndarray:
-        """Log posterior, clusters by points, up to a constant for each point."""
-        weights = self.means @ self.precision
-        offsets = np.log(self.shares) - (weights * self.means).sum(axis=1) / 2
-        return weights.astype(z.dtype) @ z.T + offsets.astype(z.dtype)[:, None]
-
-    def merged(self) -> "Mixture":
-        """Join the two clusters whose union costs the least classification likelihood."""
-        a, b = np.triu_indices(len(self.shares), 1)
-        p, q, gap = self.shares[a], self.shares[b], self.means[a] - self.means[b]
-        widening = np.log1p(p * q / (p + q) * (gap @ self.precision * gap).sum(axis=1)) / 2
-        best = np.argmin(widening + p * np.log(p / (p + q)) + q * np.log(q / (p + q)))
-        join = np.diag(self.shares)
-        join[a[best]] += join[b[best]]
-        join = np.delete(join, b[best], axis=0)
-        return Mixture(join.sum(axis=1), join @ self.means / join.sum(axis=1)[:, None], self.precision)
-
-
-def fit_mixture(z: np.ndarray, mixture: Mixture, rounds: int, ridge: float = _RIDGE) -> Mixture:
-    """EM from `mixture`, with `ridge` on the covariance's diagonal, until a round gains under 1e-5."""
-    scatter, previous = z.T @ z / len(z) + ridge * np.eye(z.shape[1]), -np.inf
+    The fit runs k-means on a sample of the centred `z`, and then `rounds` of EM.
+    """
+    points = z[sample(len(z), max(_FITTED_SPOTS, n_clusters), rng)]
+    columns, n = np.ascontiguousarray(points.T), len(points)
+    means = points[sample(n, n_clusters, rng)]
+    for _ in range(6):
+        nearest = (means @ columns - (means**2).sum(axis=1, keepdims=True) / 2).argmax(axis=0)
+        members = (nearest == np.arange(len(means))[:, None]).astype(z.dtype)
+        means = members @ points / (members.sum(axis=1, keepdims=True) + 1e-3)
+    scatter = columns @ points / n
+    scatter += (_RIDGE * scatter.diagonal().mean() + 1e-20) * np.eye(len(scatter))
     for _ in range(rounds):
-        scores = mixture.scores(z)
+        sizes = members.sum(axis=1, keepdims=True) + 1e-3
+        means = members @ points / sizes
+        covariance = scatter - means.T @ (means * sizes / n)
+        slopes = np.linalg.solve(covariance, means.T).T
+        offsets = np.log(sizes / n) - (slopes * means).sum(axis=1, keepdims=True) / 2
+        scores = slopes @ columns + offsets
         top = scores.max(axis=0)
-        odds = np.exp(np.maximum(scores - top, -30))
-        total = odds.sum(axis=0)
-        spread = np.linalg.slogdet(mixture.precision)[1] - (mixture.precision * scatter).sum()
-        likelihood = (top + np.log(total)).mean(dtype=float) + spread / 2
-        odds /= total
-        shares = odds.mean(axis=1, dtype=float)
-        means = odds @ z / (len(z) * shares[:, None])
-        mixture = Mixture(shares, means, np.linalg.inv(scatter - (means.T * shares) @ means), likelihood)
-        if likelihood - previous < 1e-5:
-            break
-        previous = likelihood
-    return mixture
-
-
-def _merging_path(z: np.ndarray, most: int, least: int, rng: np.random.Generator) -> list[Mixture]:
-    """Mixtures from `most` clusters down to `least`. Starting with too many finds small, distinct ones."""
-    from sklearn.cluster import kmeans_plusplus
-
-    centres = kmeans_plusplus(z, most, random_state=int(rng.integers(2**31)))[0]
-    path = [fit_mixture(z, Mixture(np.full(most, 1 / most), centres, np.eye(z.shape[1])), 10)]
-    while len(path[-1].shares) > least:
-        path.append(fit_mixture(z, path[-1].merged(), 5))
-    return path
+        members = np.exp(np.maximum(scores - top, -30))  # smaller numbers are slow to compute with
+        totals = members.sum(axis=0)
+        members /= totals
+    shared_terms = np.linalg.slogdet(covariance)[1] + np.linalg.solve(covariance, scatter).trace()
+    likelihood = (top + np.log(totals)).mean() - shared_terms / 2
+    return (z @ slopes.T + offsets.T).argmax(axis=1), float(likelihood)
 
 
 def mixture_clusters(
-    z: np.ndarray, rng: np.random.Generator, n_clusters: int | None = None, restarts: int = 16
+    z: np.ndarray, rng: np.random.Generator, n_clusters: int, restarts: int = 16
 ) -> np.ndarray:
-    """Each point's likeliest cluster. Restarts search samples, and the best is refined on a larger one."""
-    z = z - z.mean(axis=0, dtype=float)
-    variance, axes = np.linalg.eigh(z.T @ z / len(z))
-    z = (z @ (axes / np.sqrt(variance + _FLOOR * variance.mean() + 1e-30))).astype(np.float32)
-    size = max(_SEARCH_SPOTS, 3 * (n_clusters or 0))
-    many, *few = (z[sample(len(z), n, rng)] for n in [5 * size] + [size] * restarts)
-    if n_clusters is None:
-        most = min(_MOST_CLUSTERS, 1 + len(z) // 20)
-        paths = [_merging_path(points, most, 1, rng)[::-1] for points in few[:3]]
-        likelihoods = np.mean([[fit.likelihood for fit in path] for path in paths], axis=0)
-        # Smoothed spots are not independent, so BIC never stops. A cluster must gain about as much as the
-        # best two did.
-        second, first = np.sort(np.r_[0, 0, np.diff(likelihoods)])[-2:]
-        price = np.clip(max(0.4 * first, 0.7 * second), 0.15, 0.45)
-        n_clusters = 1 + int(np.argmax(likelihoods - price * np.arange(most)))
-    most = min(2 * n_clusters + 8, len(z))
-    fits = [fit_mixture(many, _merging_path(points, most, n_clusters, rng)[-1], 30) for points in few]
-    best = max(fits, key=lambda fit: fit.likelihood - _EVENNESS * fit.shares @ np.log(fit.shares))
-    return fit_mixture(many, best, 200).scores(z).argmax(axis=0)
+    """Labels under the likeliest of several mixtures."""
+    z = (z - z.mean(axis=0)).astype(np.float32)
+    return max((fit_mixture(z, n_clusters, 60, rng) for _ in range(restarts)), key=lambda fit: fit[1])[0]
 
 
 def graph_clusters(

@@ -1,28 +1,26 @@
-"""From counts to what the encoder sees: informative genes, their components, smoothed and matched."""
+"""From counts to what the encoder sees: spatially variable genes, their components, smoothed and matched."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
-from stkit._core.neighbours import links, most_alike, spatial_neighbours
+from stkit._core.jit import jit
+from stkit._core.neighbours import links, most_alike, spatial_graph
 from stkit._core.pca import principal_axes
 from stkit._core.points import averager
-from stkit._core.rows import log_normalize, row_sums, scale_rows
+from stkit._core.rows import log_normalize, row_sums, scale_rows, with_data
 from stkit._core.sampling import sample
-from stkit._core.threads import blocks
-from stkit.domains.borders import share_to_restore
+from stkit._core.threads import spread
 from stkit.embedding.graph import GRAPH_SPOTS, mutual_neighbours
 from stkit.embedding.settings import Settings
-from stkit.embedding.smoothing import best_size, smooth
+from stkit.embedding.smoothing import centre_groups, diffusion_steps, is_spatial, slice_numbers, smooth
 
-_NEIGHBOURS = 6
-_WIDE = 8.5  # spots in a neighbourhood; more than a spot and the ring around it
-_FEWEST_COMPONENTS = 16
-_POOLED = 0.3  # weight of a spot's aligned partners against its own
-_MATCHED = 1500  # spots of a slice that are matched with as many from the others
-_STIFFNESS = 0.3  # ridge on a slice's linear map, as a share of the mean variance
+_NEIGHBOURS_A_STEP = 3  # spots that a step of diffusion adds to the neighbourhood that is averaged twice
+_TESTED_GENES = 100
+_PARTNER_WEIGHT = 0.3  # of a spot's aligned partners, against its own
+_MATCHED = 1000  # spots of a batch that are matched with as many from the others
+_RIDGE = 0.3  # on a batch's linear map, as a share of the mean variance
 
 
 @dataclass(frozen=True)
@@ -33,39 +31,24 @@ class Inputs:
     guide: np.ndarray  # a few dense columns, in which the first mutual neighbours are found
     xy: np.ndarray
     slices: list[np.ndarray]
+    donors: np.ndarray  # the number of each spot's donor
     usable: np.ndarray  # spots with enough genes to take part in the fit
     genes: np.ndarray
-    neighbours: list[int]  # averaged in each slice
-    detail: np.ndarray | None = None  # what that averaging took from each spot, if it was wide
-
-
-def slice_numbers(slices: list[np.ndarray]) -> np.ndarray:
-    """The number of each spot's slice."""
-    numbers = np.repeat(np.arange(len(slices)), [len(rows) for rows in slices])
-    return numbers[np.argsort(np.concatenate(slices))]
-
-
-def slice_pca(x: sparse.csr_matrix, slices: list[np.ndarray], k: int, rng: np.random.Generator) -> np.ndarray:
-    """Principal components of `x` after centring each slice."""
-    number, rows = slice_numbers(slices), sample(x.shape[0], GRAPH_SPOTS, rng)
-    member = np.float32(number[rows, None] == np.unique(number[rows]))
-    scores = x @ principal_axes(x[rows], member / np.sqrt(member.sum(axis=0)), k, rng)
-    return scores - (averager(number) @ scores).astype(np.float32)[number]
+    neighbours: np.ndarray  # about how many spots were averaged, in each slice
 
 
 def prepare(
     counts: sparse.csr_matrix,
     xy: np.ndarray,
     slices: list[np.ndarray],
+    batches: np.ndarray,
+    donors: np.ndarray,
     couplings: sparse.csr_matrix | None,
     settings: Settings,
     rng: np.random.Generator,
 ) -> Inputs:
-    """Choose genes and build the encoder's inputs. No label is read."""
-    detected, usable = counts.count_nonzero(axis=1), np.ones(len(xy), bool)
-    for rows in slices:
-        if detected[rows].any():
-            usable[rows] = detected[rows] >= min(100, np.median(detected[rows][detected[rows] > 0]) / 5)
+    """Choose genes and build the encoder's inputs. `batches` and `donors` hold a number for each spot."""
+    usable = _usable_spots(counts, slices)
     if settings.inputs == "genes":
         genes = variable_genes(counts, [rows[usable[rows]] for rows in slices], settings.n_genes)
         features = log_normalize(counts)[:, genes]
@@ -74,32 +57,47 @@ def prepare(
             drawn = guide[rows[sample(len(rows), GRAPH_SPOTS, rng)]]
             near = most_alike(drawn, 10, guide[rows])[1]
             guide[rows] = links(near, 1 / near.shape[1], len(drawn)) @ drawn
-        return Inputs(features, guide, xy, slices, usable, genes, [1] * len(slices))
+        return Inputs(features, guide, xy, slices, donors, usable, genes, np.ones(len(slices), int))
 
-    totals = row_sums(counts)
-    typical, neighbours = np.median(totals[totals > 0]), spatial_neighbours(xy, slices, _NEIGHBOURS)
+    totals, graph = row_sums(counts), spatial_graph(xy, slices)
+    depth = np.median(totals[totals > 0])
     # Scaling to 10,000 would turn shallow spots into all-or-nothing values.
-    logged = scale_rows(counts, 3 * typical / np.maximum(totals, 1e-12)).log1p()
-    genes, x, plain = spatial_components(logged, neighbours, slice_numbers(slices), usable, settings, rng)
-    sizes, detail = [], x.copy()
-    for rows in slices:
-        weights = np.minimum(totals[rows] / min(3 * typical, 150), 1) + 1e-3  # very shallow spots are noisy
-        size, explained = best_size(xy[rows], plain[rows], weights, rng)
-        sizes.append(settings.neighbours or size)
-        # Where place explains much of a cell, an unlike neighbour lies across a border. Elsewhere it is just
-        # another cell type in the same region.
-        sharpness = float(np.interp(explained, [0.25, 0.4], [0, 2]))
-        x[rows] = smooth(xy[rows], x[rows], weights, sizes[-1], sharpness)
-    detail -= x
-    match_slices(x, detail, [rows[usable[rows]] for rows in slices], slices, rng)
-    wide = np.average(sizes, weights=[len(rows) for rows in slices]) > _WIDE
-    if not (wide or settings.neighbours):
-        x += np.float32(share_to_restore(x, detail, neighbours)) * detail
+    logged = log_normalize(counts, totals=totals, target_sum=depth)
+    genes, x = spatial_components(logged, graph, batches, usable, settings, rng)
+    if settings.neighbours:
+        steps = np.full(len(slices), (settings.neighbours - 1) / _NEIGHBOURS_A_STEP)
+    else:
+        steps = diffusion_steps(x, graph, slices)
+    x = smooth(x, graph, steps[slice_numbers(slices)], np.where(usable, 1, 0.01))
+    match_batches(x, batches, usable, rng)
     if couplings is not None:
         x = pool_couplings(x, couplings)
-    unit = np.float32(max(np.sqrt(x.var(axis=0).mean()), 1e-6))
-    x = (x - x.mean(axis=0)) / unit
-    return Inputs(x, x, xy, slices, usable, genes, sizes, detail / unit if wide else None)
+    x -= x.mean(axis=0)
+    x /= max(np.sqrt(x.var(axis=0).mean()), 1e-6)
+    neighbours = np.round(1 + _NEIGHBOURS_A_STEP * steps).astype(int)
+    return Inputs(x, x, xy, slices, donors, usable, genes, neighbours)
+
+
+def _usable_spots(counts: sparse.csr_matrix, slices: list[np.ndarray]) -> np.ndarray:
+    """Spots that detect 100 genes, or a fifth of their slice's median."""
+    detected, usable = counts.count_nonzero(axis=1), np.ones(counts.shape[0], bool)
+    for rows in slices:
+        found = detected[rows]
+        if found.any():
+            usable[rows] = found >= min(100, np.median(found[found > 0]) / 5)
+    return usable
+
+
+def slice_pca(x: sparse.csr_matrix, slices: list[np.ndarray], k: int, rng: np.random.Generator) -> np.ndarray:
+    """Principal components of `x` after centring each slice."""
+    numbers, rows = slice_numbers(slices), sample(x.shape[0], GRAPH_SPOTS, rng)
+    return centre_groups(x @ principal_axes(x[rows], _indicators(numbers[rows]), k, rng), numbers)
+
+
+def _indicators(numbers: np.ndarray) -> np.ndarray:
+    """One orthonormal column for each group."""
+    members = (numbers[:, None] == np.unique(numbers)).astype(np.float32)
+    return members / np.sqrt(members.sum(axis=0))
 
 
 def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes: int) -> np.ndarray:
@@ -123,68 +121,88 @@ def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes:
 
 def spatial_components(
     x: sparse.csr_matrix,
-    neighbours: np.ndarray,
-    number: np.ndarray,
+    graph: sparse.csr_matrix,
+    batches: np.ndarray,
     usable: np.ndarray,
     settings: Settings,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The genes that neighbours share most, and the components that they share most.
+) -> tuple[np.ndarray, np.ndarray]:
+    """The genes with the highest Moran's I, and each spot's scores on the axes of their local means.
 
-    Noise does not covary between two spots, so it drops out of both choices. Ordinary principal components
-    come third: they were fitted without the neighbours, so they can judge a smoother fairly.
+    If no gene varies in space, both choices would fit a pattern to noise, so they then ignore the positions.
     """
-    drawn = np.flatnonzero(usable)[sample(usable.sum(), GRAPH_SPOTS, rng)]
-    means = (averager(number).astype(np.float32) @ x).toarray()
-
-    def centred(values: sparse.csr_matrix, means: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for part in blocks(len(drawn), 2**21 // values.shape[1]):
-            rows, mean = drawn[part], means[number[drawn[part]]]
-            around = links(neighbours[rows], 1 / _NEIGHBOURS, len(number)) @ values
-            yield values[rows].toarray() - mean, around.toarray() - mean
-
-    variance, shared = np.sum([((a * a).sum(axis=0), (a * b).sum(axis=0)) for a, b in centred(x, means)], 0)
-    variance = np.maximum(variance / len(drawn), 1e-6)
-    moran = shared / len(drawn) / variance
-    genes = np.sort(np.argsort(-moran, kind="stable")[: settings.n_genes])
-    x, means = x if len(genes) == x.shape[1] else x[:, genes], means[:, genes]
-    scale = (np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes]
-    lagged, own = sum(np.stack([a.T @ b, a.T @ a]) for a, b in centred(x, means)) * np.outer(scale, scale)
-    strengths, axes = np.linalg.eigh(lagged + lagged.T)
-    # Noise gives strengths of both signs, so the most negative shows how far it reaches.
-    kept = min(max((strengths > -1.25 * strengths[0]).sum(), _FEWEST_COMPONENTS), settings.n_components)
-    plain = linalg.eigh(own, subset_by_index=[max(len(genes) - kept, 0), len(genes) - 1])[1]
-    both = np.c_[axes[:, ::-1][:, :kept], plain] * scale[:, None]
-    scores, plain = np.hsplit(x @ both - (means @ both)[number], 2)
-    return genes, scores, plain
+    variance, moran = _moran(x, graph, batches)
+    ranked = np.argsort(-moran, kind="stable")
+    leading = centre_groups(x[:, ranked[:_TESTED_GENES]].toarray(), batches)
+    if not is_spatial(leading, graph, x.shape[1]):
+        ranked, moran, graph = np.argsort(-variance, kind="stable"), np.ones(len(moran)), 0 * graph
+    genes = np.sort(ranked[: settings.n_genes])
+    scale = (np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes].astype(np.float32)
+    x = x[:, genes]
+    x = with_data(x, x.data * scale[x.indices])
+    rows = np.flatnonzero(usable)[sample(usable.sum(), GRAPH_SPOTS, rng)]
+    around = (graph + sparse.identity(len(usable), np.float32, "csr"))[rows]
+    local_means = (scale_rows(around, 1 / row_sums(around)) @ x).toarray()
+    axes = principal_axes(local_means, _indicators(batches[rows]), settings.n_components, rng)
+    return genes, centre_groups(x @ axes, batches)
 
 
-def match_slices(
-    x: np.ndarray,
-    detail: np.ndarray,
-    pools: list[np.ndarray],
-    slices: list[np.ndarray],
-    rng: np.random.Generator,
-) -> None:
-    """Move each slice, in place, by the affine map that takes it towards its mutual neighbours in the others.
+def _moran(
+    x: sparse.csr_matrix, graph: sparse.csr_matrix, batches: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each gene's variance and Moran's I, within batches."""
+    degrees = row_sums(graph) + 1e-9
+    edges = sparse.triu(graph / degrees.sum(), format="csr")
 
-    One map serves a whole slice, and unmatched spots have no say in it, so a region of its own stays apart.
-    `detail` is stretched alike.
+    def moments(rows: np.ndarray) -> np.ndarray:
+        return _edge_products(
+            rows, x.indptr, x.indices, x.data, edges.indptr, edges.indices, edges.data, x.shape[1]
+        )
+
+    products = 2 * np.sum(spread(moments, np.array_split(np.arange(x.shape[0]), 4)), axis=0)
+    shares = (degrees / degrees.sum()).astype(np.float32)
+    means = (averager(batches, degrees).astype(np.float32) @ x).toarray().astype(float)
+    between = np.bincount(batches, shares) @ means**2
+    variance = np.maximum(shares @ with_data(x, x.data**2) - between, 1e-6)
+    return variance, (products - between) / variance
+
+
+@jit()
+def _edge_products(rows, starts, genes, values, edge_starts, ends, weights, n_genes):  # type: ignore[no-untyped-def]
+    """For each gene, the weighted sum of x[i] × x[j] over the edges that leave `rows`."""
+    sums, own = np.zeros(n_genes), np.zeros(n_genes, np.float32)
+    for row in rows:
+        for entry in range(starts[row], starts[row + 1]):
+            own[genes[entry]] = values[entry]
+        for edge in range(edge_starts[row], edge_starts[row + 1]):
+            for entry in range(starts[ends[edge]], starts[ends[edge] + 1]):
+                sums[genes[entry]] += weights[edge] * own[genes[entry]] * values[entry]
+        own[:] = 0
+    return sums
+
+
+def match_batches(x: np.ndarray, batches: np.ndarray, usable: np.ndarray, rng: np.random.Generator) -> None:
+    """Move each batch, in place, by the affine map that takes it towards its mutual neighbours in the others.
+
+    One map serves a whole batch, and unmatched spots have no say in it, so a region of its own stays apart.
     """
-    for _ in range(3 * (len(slices) > 1)):
-        for number, rows in enumerate(slices):
-            drawn = [pool[sample(len(pool), _MATCHED, rng)] for pool in pools]
+    members = [np.flatnonzero(batches == number) for number in np.unique(batches[usable])]
+    candidates = [rows[usable[rows]] for rows in members]
+    for _ in range(3 * (len(members) > 1)):
+        for number, rows in enumerate(members):
+            drawn = [own[sample(len(own), _MATCHED, rng)] for own in candidates]
             own, others = x[drawn.pop(number)], np.concatenate(drawn)
             others = x[others[sample(len(others), _MATCHED, rng)]]
-            forward, backward = mutual_neighbours(own, others, 30)
+            forward, backward = mutual_neighbours(own, others, 20)
             a, b = np.c_[forward, backward[::-1]]
+            if not len(a):
+                continue
             middle, gap = (own[a] + others[b]) / 2, others[b] - own[a]
             middle -= middle.mean(axis=0)
             scatter = middle.T @ middle
-            scatter += (_STIFFNESS * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
+            scatter += (_RIDGE * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
             stretch = 0.7 * np.linalg.solve(scatter, middle.T @ gap)  # damped, as the others move too
             x[rows] += (x[rows] - own[a].mean(axis=0)) @ stretch + gap.mean(axis=0)
-            detail[rows] += detail[rows] @ stretch
 
 
 def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:
@@ -193,4 +211,4 @@ def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:
     partner = scale_rows(couplings, 1 / np.maximum(mass, 1e-30)) @ x
     unlike = ((x - partner) ** 2).sum(axis=1)
     trust = (mass > 0) / (1 + (unlike / (4 * np.median(unlike[mass > 0]) + 1e-6)) ** 4)
-    return x + np.float32(_POOLED * trust[:, None]) * (partner - x)
+    return x + np.float32(_PARTNER_WEIGHT * trust[:, None]) * (partner - x)

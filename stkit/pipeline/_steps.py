@@ -251,7 +251,7 @@ PLAN = (
         "domains",
         _domains,
         "embed obs/specimen obs/donor n_domains embedding_key domain_method",
-        "obs/domain obs/domain_confidence record/domains",
+        "obs/domain obs/domain_confidence obsm/domain_pools record/domains",
         {"coherence": "coherence slice"},
     ),
     Step("domain_scores", "domains", _domain_scores, "domains label_key", "", {"domain_scores": "domains"}),
