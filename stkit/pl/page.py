@@ -19,7 +19,12 @@ from stkit import io
 
 CSS = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
 _VISIBLE_ROWS = 15  # what page.css has room for
-_VERDICTS = {"good": "good", "doubtful": "warn", "no match": "bad", "failed": "bad", "finished": "good"}
+_VERDICTS = {
+    "good": "good",
+    "doubtful": "warn",
+    "no match": "bad",
+}  # of a pair, and the class of their colour
+_VERDICTS |= {"finished": "good", "needs a look": "warn", "failed": "bad"}  # of a cohort's dataset
 
 
 class Html(str):
@@ -64,29 +69,58 @@ def _number_format(column: pd.Series) -> str:
     return f"z,.{0 if sizes.max() >= 1000 or not (sizes % 1).any() else 1 if sizes.max() >= 20 else 3}f"
 
 
-def _cells(column: pd.Series) -> list[Html]:
-    """A column's heading, and then its cells."""
-    kind, values = "text", ["–" if pd.isna(value) else value for value in column]
+def _cells(column: pd.Series, bars: bool) -> pd.Series:
+    """A column as markup, under its heading."""
+    kind, values = "text", column.astype(object).mask(column.isna(), "–").tolist()
     if column.dtype.kind in "fiu":
         kind, digits = "number", _number_format(column)
-        values = ["–" if pd.isna(value) else format(value, digits) for value in column]
+        draw = _bar if bars and column.dtype.kind == "f" else format
+        values = ["–" if pd.isna(value) else draw(value, digits) for value in column]
     elif column.dtype.kind == "b":
-        values = ["yes" if value else "no" for value in column]
+        values = column.map({True: "yes", False: "no"}).fillna("–").tolist()
     elif column.name in ("verdict", "outcome") and column.isin(_VERDICTS).all():
         values = list(map(badge, column))
-    return [text(str(column.name).replace("_", " "), kind, "th"), *(text(v, kind, "td") for v in values)]
+    heading = text(str(column.name).replace("_", " "), kind, "div")
+    return pd.Series([text(value, kind, "div") for value in values], name=heading, dtype=object)
 
 
-def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300) -> Html:
-    """A table that scrolls when it is long. With a `name`, all its rows can be downloaded as CSV."""
-    head, *rows = map("".join, zip(*(_cells(column) for _, column in frame.head(most).items()), strict=True))
-    markup = f"<table><thead><tr>{head}</tr></thead><tbody><tr>{'</tr><tr>'.join(rows)}</tr></tbody></table>"
+def _bar(score: float, digits: str) -> Html:
+    return Html(f'<meter value="{score:.3f}"></meter> {score:{digits}}')
+
+
+def _with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
+    """The index as leading columns, unless it only counts the rows."""
+    if frame.index.names == [None] and frame.index.equals(pd.RangeIndex(len(frame))):
+        return frame
+    names = ["" if name is None else name for name in frame.index.names]
+    return frame.reset_index(names=names, allow_duplicates=True)
+
+
+def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300, bars: bool = False) -> Html:
+    """A table that scrolls when it is long, and prints whole.
+
+    Parameters
+    ----------
+    name
+        Of a CSV file with all the rows, which is then offered for download.
+    most
+        Rows to show.
+    bars
+        Draw each fraction as a bar from 0 to 1 too.
+    """
+    headings = [" ".join(map(str, key)) if isinstance(key, tuple) else key for key in frame.columns]
+    frame = _with_row_names(frame.set_axis(headings, axis=1))
+    columns = [_cells(column, bars) for _, column in frame.head(most).items()]
+    cells = pd.concat(columns, axis=1) if columns else pd.DataFrame()
+    markup = Html(cells.to_html(index=False, escape=False, border=0))
     footer = f"The first {most} of {len(frame):,} rows. " if len(frame) > most else ""
-    footer += f"Scroll the table for all {len(rows)} rows. " if len(rows) > _VISIBLE_ROWS else ""
+    if len(cells) > _VISIBLE_ROWS:
+        footer += text(f"Scroll the table for all {len(cells)} rows. ", "screen", "span")
     if name:
         content = b64encode(csv_bytes(frame)).decode()
-        footer += f'<a download="{escape(name)}.csv" href="data:text/csv;base64,{content}">Download CSV</a>'
-    return Html(text(Html(markup), "table", "div") + (text(Html(footer), "footer") if footer else ""))
+        target = f'download="{escape(name)}.csv" href="data:text/csv;base64,{content}"'
+        footer += f'<a class="stkit-screen" {target}>Download CSV</a>'
+    return Html(text(markup, "table", "div") + (text(Html(footer), "footer") if footer else ""))
 
 
 def to_html(item: Any) -> str:
@@ -95,8 +129,8 @@ def to_html(item: Any) -> str:
         return text(Html("".join(f"<div>{to_html(part)}</div>" for part in item)), "row", "div")
     if isinstance(item, str):
         return item if isinstance(item, Html) else text(item)
-    if isinstance(item, pd.DataFrame):
-        return table(item)
+    if isinstance(item, pd.DataFrame | pd.Series):
+        return table(pd.DataFrame(item))
     if isinstance(item, hv.core.Dimensioned):
         script, place = components(_lean(hv.render(item, backend="bokeh")))
         return f'<div class="stkit-plot">{place}</div>{script}'

@@ -1,0 +1,90 @@
+"""What the topics of a report share.
+
+A topic is a module with `findings` and `methods`, which yield sentences, and its sections, which yield items for
+`pl.show`. Sentences come from the stored record, never from the options. `findings` reads neither X nor `obsm`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from stkit import keys, pl
+from stkit.errors import InputError
+from stkit.pl import Results, page
+
+Items = Iterator[Any]
+
+
+class Concern(str):
+    """A finding that needs a look."""
+
+
+def section(build: Callable[..., Items]) -> Callable[..., list[Any]]:
+    """Collect a section's items. Where a result is missing, the section ends with a note that says why."""
+
+    @wraps(build)
+    def built(*data: Any, **options: Any) -> list[Any]:
+        items: list[Any] = []
+        try:
+            items.extend(build(*data, **options))
+        except InputError as missing:
+            items.append(page.text(missing, "note"))
+        return items
+
+    return built
+
+
+def listed(names: Iterable[Any], most: int = 6) -> str:
+    """Names in a sentence."""
+    words = [str(name) for name in names]
+    if len(words) > most + 1:
+        return f"{', '.join(words[:most])} and {len(words) - most} more"
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def named(noun: str, names: Iterable[Any]) -> str:
+    """Such as "domain 3", or "domains 3 and 5"."""
+    names = list(names)
+    return f"{noun}{'s' * (len(names) != 1)} {listed(names)}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 pair", or "1,200 genes"."""
+    return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
+def heading(title: str, verdict: str | None = None) -> page.Html:
+    """A heading within a section."""
+    badge = page.badge(verdict) if verdict else ""
+    return page.text(page.Html(f"{page.text(title, 'name', 'span')} {badge}"), "heading", "h3")
+
+
+def table(frame: pd.DataFrame, name: str | None = None, **options: Any) -> Items:
+    """A table, and what its methods and columns mean."""
+    yield page.table(frame.reset_index(drop=True), name=name, **options)
+    if meaning := pl.explain([*frame.get("method", ()), *frame.columns]):
+        yield meaning
+
+
+def maps(results: Results, color: Any, most: int, *, among: Sequence[str] = (), **options: Any) -> Items:
+    """Every slice, or `most` of them spread along the series."""
+    names = list(among or results.slices)
+    places = np.linspace(0, len(names) - 1, np.clip(most, 1, len(names))).round().astype(int)
+    shown = [names[place] for place in places]
+    columns = {1: 2, 2: 2, 3: 3, 6: 3, 4: 4, 7: 4, 8: 4}.get(len(shown), 5)
+    size = {2: 340, 3: 285, 4: 215, 5: 172}[columns]
+    yield pl.spatial(results.adata, color, slices=shown, columns=columns, size=size, **options)
+    if len(shown) < len(names):
+        yield f"{len(shown)} of {len(names)} slices, spread along the series. The dashboard shows any slice."
+
+
+def set_aside(results: Results) -> list[str]:
+    """Slices that were compared with others, and matched none."""
+    pairs = results.record.get(keys.ALIGNMENT, {}).get("pairs", ())
+    if not len(pairs):
+        return []
+    compared, joined = ({*own["a"], *own["b"]} for own in (pairs, pairs[pairs["stacked"]]))
+    return [name for name in results.slices if name in compared - joined]

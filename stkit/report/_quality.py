@@ -1,0 +1,53 @@
+"""What was measured."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stkit import _access, keys
+from stkit.pl import Results
+from stkit.report._parts import Concern, Items, counted, listed, maps, section, table
+
+
+def findings(results: Results) -> Iterator[str]:
+    yield from _missing_genes(results)
+    found = results.table("quality")
+    shallow = found["median_counts"] < 0.5 * found["median_counts"].median()
+    for chosen, sentence in (
+        (shallow, "Spots have under half the usual counts in {}."),
+        (found["empty_spots"] > 0.05 * found["spots"], "Over 5% of the spots have no counts in {}."),
+        (found["pieces"] > 1, "Separate pieces of tissue in {}. If they are different sections, split them."),
+    ):
+        if chosen.any():
+            yield Concern(sentence.format(listed(found["slice"][chosen])))
+
+
+def _missing_genes(results: Results) -> Iterator[str]:
+    adata = results.adata
+    common = len(_access.common_genes(adata))
+    if common < adata.n_vars:
+        sentence = f"{common:,} of the {adata.n_vars:,} genes were measured in every slice."
+        sentence += " The others are shown and tested only where they were measured."
+        yield sentence if common > adata.n_vars / 2 else Concern(sentence)
+    if lost := max(results.record.get("genes", {}).get("lost", [0])):
+        sentence = f"Only the {counted(adata.n_vars, 'gene')} that all slices share were kept;"
+        sentence += f" up to {lost:,} of a slice's were dropped."
+        yield sentence if lost < adata.n_vars else Concern(sentence)
+
+
+def methods(results: Results) -> Iterator[str]:
+    adata = results.adata
+    sizes = f"{counted(len(results.slices), 'slice')}, with {adata.n_obs:,} spots and {adata.n_vars:,} genes"
+    yield f"The data were {sizes}."
+    if unplaced := sum(results.record.get("inputs", {}).get("without_position", [0])):
+        yield f"Spots without a position ({unplaced:,}) were left out."
+    yield from _missing_genes(results)
+
+
+@section
+def quality(results: Results, *, max_slices: int = 10) -> Items:
+    """Counts of each slice, as mounted."""
+    totals = np.asarray(results.adata.X.sum(axis=1)).ravel()
+    yield from maps(results, totals, max_slices, basis=keys.SPATIAL)
+    yield "Counts in each spot, as mounted. Dark patches that follow no anatomy suggest damage."
+    yield from table(results.table("quality"), "quality")
