@@ -1,4 +1,4 @@
-"""Carry labels from one slice to the others."""
+"""Spread the labels of some spots to all the others."""
 
 import numpy as np
 import pandas as pd
@@ -7,57 +7,181 @@ from scipy import sparse
 
 from stkit import _access, keys
 from stkit._core import points
+from stkit._core.neighbours import links, most_alike
+from stkit._core.sampling import sample
+from stkit.embedding.inputs import slice_numbers
+from stkit.embedding.labels import carry, classify, row_shares
 from stkit.errors import InputError
-from stkit.tl._align import align, is_aligned, stored
+from stkit.tl._align import ensure_aligned, is_aligned, stored
+from stkit.tl._embed import embed, embedding
+
+MAX_LABELS = 1000
+_UNITS = 60_000  # more spots than this are labelled in small squares
+_EXAMPLES = 5000  # of a number, among which each spot finds its nearest in the embedding
+_AVERAGED = 15
 
 
 def transfer_labels(
-    adata: AnnData, label_key: str, *, source: str, slice_key: str = keys.SLICE, key_added: str | None = None
+    adata: AnnData,
+    label_key: str,
+    *,
+    source: str | None = None,
+    embedding_key: str = keys.EMBEDDING,
+    slice_key: str = keys.SLICE,
+    key_added: str | None = None,
 ) -> None:
-    """Push the labels of slice `source` along the plans, aligning first if need be.
+    """Give every spot a value of `obs[label_key]`, from the spots that have one. Those keep their own.
 
-    Writes `obs[f"{label_key}_transferred"]`, or `key_added`, and the same name with `_confidence`: the share of a
-    spot's mass that came from that label, times the confidence of its alignment. A spot that no labelled mass
-    reaches takes the nearest label, with confidence 0. Slices outside the source's stack get no label.
+    Labels are spread by the embedding, by spatial neighbours and by the pairs whose alignment is good, so they
+    reach other specimens too. It aligns and embeds first if need be.
+
+    Parameters
+    ----------
+    source
+        Use only this slice's values, and push them along the plans of its stack. Only the slices outside that
+        stack are labelled by the embedding.
+
+    Notes
+    -----
+    Writes `obs[key_added]`, by default `f"{label_key}_transferred"`, and the same name with `_confidence`, from
+    0 to 1. Numbers stay numbers: a few whole ones are taken as labels, and any others are averaged.
     """
-    rows = _access.slice_rows(adata, slice_key)
-    origin = _access.lookup(rows, source, f"obs[{slice_key!r}]")
-    labels = pd.Categorical(_access.lookup(adata.obs, label_key, "obs").iloc[origin])
-    known = np.flatnonzero(labels.codes >= 0)
-    if not len(known):
+    slices = _access.slice_rows(adata, slice_key)
+    column = _access.lookup(adata.obs, label_key, "obs")
+    known = has_value(column)
+    if source is not None:
+        known &= np.isin(np.arange(adata.n_obs), _access.lookup(slices, str(source), f"obs[{slice_key!r}]"))
+    if not known.any():
+        place = "The data have" if source is None else f"Slice {source!r} has"
         raise InputError(
-            f"Slice {source!r} has no labels in obs[{label_key!r}]. Name a labelled slice as `source`."
+            f"{place} no labels in obs[{label_key!r}]. Label some spots, or name another column."
         )
-    if not is_aligned(adata, slice_key):
-        align(adata, slice_key=slice_key)
-    pairs = stored(adata)["pairs"]
-    links = [
-        (a, b)
-        for a, b, used in zip(pairs["a"], pairs["b"], pairs["stacked"], strict=True)
-        if used and a in rows and b in rows
-    ]
-    plans = adata.obsp[keys.ALIGNMENT] + adata.obsp[keys.ALIGNMENT].T
-    xy = _access.positions(adata, keys.ALIGNED)
+    xy, rows = _access.positions(adata, slice_key=slice_key), list(slices.values())
+    if source is not None or (len(slices) > 1 and adata.X is not None and adata.n_vars):
+        ensure_aligned(adata, slice_key=slice_key)
+    plans = _plans(adata, slice_key, only_good=source is None)
 
-    codes, confidence = np.full(adata.n_obs, -1), np.zeros(adata.n_obs)
-    shape = len(origin), len(labels.categories)
-    pending = [(source, sparse.csr_matrix((np.ones(len(known)), (known, labels.codes[known])), shape))]
-    seen = {source}
-    while pending:
-        name, shares = pending.pop()
-        spots = rows[name]
-        top, entries = shares.max(axis=1).toarray().ravel(), shares.tocoo()
-        largest, unreached = entries.data == top[entries.row], spots[top == 0]
-        codes[spots[entries.row[largest]]] = entries.col[largest]
-        codes[unreached] = labels.codes[known][points.nearest(xy[origin[known]], xy[unreached])[1][:, 0]]
-        confidence[spots] = top.clip(max=1) * (
-            1 if name == source else adata.obs[keys.CONFIDENCE].to_numpy()[spots]
-        )
-        for other in sorted({end for link in links if name in link for end in link} - seen):
-            plan = plans[rows[other]][:, spots]
-            received = np.asarray(plan.sum(axis=1))
-            pending.append((other, (plan @ shares).multiply(1 / np.maximum(received, 1e-300)).tocsr()))
-            seen.add(other)
+    averaged = is_continuous(column[known])
+    codes, names = pd.factorize(column.where(known), sort=True)
+    values, confidence = (
+        np.where(known, column.to_numpy(float, na_value=np.nan) if averaged else codes, np.nan),
+        1.0 * known,
+    )
+    if averaged or source is not None:
+        values, confidence = _push(values, averaged, plans, xy, rows)
+        confidence[~known] *= adata.obs[keys.CONFIDENCE].to_numpy()[~known] if plans.nnz else 0
+    if (left := np.isnan(values)).any():
+        if embedding_key == keys.EMBEDDING and embedding_key not in adata.obsm:
+            embed(adata, slice_key=slice_key)
+        z = embedding(adata, embedding_key, slice_key)
+        if averaged:
+            values[left], confidence[left] = average_nearest(z[known], values[known], z[left])
+        else:
+            found, sureness = spread_labels(z, codes, xy, rows, plans)
+            values[left], confidence[left] = found[left], sureness[left]
+
     key = key_added or f"{label_key}_transferred"
-    adata.obs[key] = pd.Categorical.from_codes(codes, labels.categories)
+    adata.obs[key] = values if averaged else like(column, names, values.astype(int))
     adata.obs[f"{key}_confidence"] = confidence
+
+
+def has_value(column: pd.Series) -> np.ndarray:
+    """Which entries are neither missing nor empty text."""
+    return np.array(column.notna() & ~column.isin([""]), bool)
+
+
+def is_continuous(values: pd.Series) -> bool:
+    """Whether these are measurements, and not labels such as cluster numbers, which are whole and repeat."""
+    if values.dtype.kind not in "iuf":
+        return False
+    return bool((values % 1).any() or values.nunique() > min(100, max(len(values) / 5, 1)))
+
+
+def like(column: pd.Series, names: pd.Index, codes: np.ndarray) -> pd.Categorical | np.ndarray:
+    """`names[codes]`: as numbers if `column` holds numbers, and otherwise as categories in its order."""
+    if column.dtype.kind in "iuf":
+        return np.asarray(names.tolist())[codes]
+    return pd.Categorical(names).take(codes)
+
+
+def _plans(adata: AnnData, slice_key: str, *, only_good: bool) -> sparse.csr_matrix:
+    """The plans of the stacked pairs, with the earlier slice in the rows. An outdated alignment has none."""
+    if keys.ALIGNMENT not in adata.obsp or not is_aligned(adata, slice_key):
+        return sparse.csr_matrix((adata.n_obs, adata.n_obs), dtype=np.float32)
+    slices, pairs = _access.slice_rows(adata, slice_key), stored(adata)["pairs"]
+    pairs = pairs[pairs["stacked"] & ((pairs["verdict"] == "good") | (not only_good))]
+    a, b = (pd.Index(slices).get_indexer(pairs[end].astype(str)) for end in "ab")
+    used = np.zeros((len(slices) + 1,) * 2, bool)  # the last row and column take slices that were dropped
+    used[np.minimum(a, b), np.maximum(a, b)] = True
+    number = slice_numbers(list(slices.values()))
+    plans = sparse.coo_matrix(adata.obsp[keys.ALIGNMENT] + adata.obsp[keys.ALIGNMENT].T, dtype=np.float32)
+    kept = used[number[plans.row], number[plans.col]]
+    return sparse.csr_matrix((plans.data[kept], (plans.row[kept], plans.col[kept])), plans.shape)
+
+
+def _push(
+    values: np.ndarray, averaged: bool, plans: sparse.csr_matrix, xy: np.ndarray, slices: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean or the commonest value that the plans bring to each spot, and its share of the spot's mass.
+
+    A spot that nothing reaches takes the nearest value in its slice. A slice that nothing reaches stays NaN.
+    """
+    known, filled = ~np.isnan(values), np.nan_to_num(values)
+    if averaged:
+        sums, shares = carry(sparse.csr_matrix(np.c_[filled, known]), known, plans, slices).toarray().T
+        values = sums / np.where(shares > 0, shares, np.nan)
+    else:
+        arrived = carry(_one_hot(filled.astype(int)), known, plans, slices).tocoo()
+        values, shares = np.full(len(known), np.nan), arrived.max(axis=1).toarray().ravel()
+        largest = arrived.data == shares[arrived.row]
+        values[arrived.row[largest]] = arrived.col[largest]
+    for rows in slices:
+        reached, missed = rows[shares[rows] > 0], rows[shares[rows] == 0]
+        if len(reached) and len(missed):
+            values[missed] = values[reached[points.nearest(xy[reached], xy[missed])[1][:, 0]]]
+    return values, np.minimum(shares, 1, dtype=float)
+
+
+def _one_hot(codes: np.ndarray) -> sparse.csr_matrix:
+    """Spots × labels, with an empty row where the code is negative."""
+    return links(np.maximum(codes, 0)[:, None], (codes >= 0)[:, None], codes.max() + 1)
+
+
+def average_nearest(examples: np.ndarray, values: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean value of the nearest examples to each row of `z`, and how much less they vary than all do."""
+    drawn = sample(len(examples), _EXAMPLES, np.random.default_rng(0))
+    near = values[drawn][most_alike(examples[drawn], _AVERAGED, z)[1]]
+    return near.mean(axis=1), np.clip(1 - near.var(axis=1) / (values.var() or 1), 0, 1)
+
+
+def spread_labels(
+    z: np.ndarray,
+    codes: np.ndarray,
+    xy: np.ndarray,
+    slices: list[np.ndarray],
+    plans: sparse.csr_matrix | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The likeliest code of every spot and its probability, given the codes that are not negative."""
+    if codes.max() >= MAX_LABELS:
+        raise InputError(
+            f"There are {codes.max() + 1} different labels, and at most {MAX_LABELS} can be spread. "
+            "Merge some, or store them as numbers if they are measurements."
+        )
+    unit = _squares(xy, slices, len(xy) // _UNITS + 1)
+    mean, member = points.averager(unit).astype(np.float32), _one_hot(unit)
+    marks = row_shares(mean @ _one_hot(codes)).toarray()
+    joined = None if plans is None or not plans.nnz else (member.T @ (plans @ member)).tocsr()
+    units = [np.flatnonzero(np.bincount(unit[rows])) for rows in slices]
+    probabilities = classify(mean @ z, marks, mean @ xy, units, joined)
+    return probabilities.argmax(axis=1)[unit], probabilities.max(axis=1)[unit]
+
+
+def _squares(xy: np.ndarray, slices: list[np.ndarray], size: int) -> np.ndarray:
+    """Number the squares of about `size` spots that cover each slice."""
+    unit, count = np.arange(len(xy)), 0
+    for rows in slices if size > 1 else ():
+        drawn = rows[sample(len(rows), len(rows) // size + 1, np.random.default_rng(0))]
+        x, y = np.floor((xy[rows] - xy[drawn].min(axis=0)) / (points.pitch(xy[drawn]) or 1)).T
+        unit[rows] = count + pd.factorize(x * (np.ptp(y) + 1) + y)[0]
+        count = unit[rows].max() + 1
+    return unit
