@@ -1,4 +1,4 @@
-"""Charts of tables: bars, curves, violins, composition, PAGA and Sankey."""
+"""Charts of tables: bars, curves, composition, PAGA and Sankey."""
 
 from typing import Any
 
@@ -6,19 +6,14 @@ import holoviews as hv
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.ndimage import gaussian_filter1d
 from scipy.sparse.csgraph import depth_first_order
 
 from stkit import _access, keys
-from stkit.pl._dots import Paint, paint
-from stkit.pl._style import INK, SAFE, Colors, colors_of, finish, grid, palette, sample, shorten, style
+from stkit.pl._colors import DOMAINS, INK, Colors, Key, colors_of, palette
+from stkit.pl._style import finish, grid, labels, shorten, style, ticks
 
 _OTHERS = "#9aa5b1"
 _COLUMNS = 4
-
-
-def _ticks(names: Any, most: int = 40) -> list[tuple[int, str]]:
-    return [(place, shorten(name, 24)) for place, name in enumerate(names)][:: 1 + len(names) // most]
 
 
 def bars(
@@ -39,57 +34,22 @@ def bars(
     for title, own in table.groupby(by, sort=False, observed=True) if by else [(values, table)]:
         means, span = own.groupby(names, sort=False)[values].mean(), (table if shared else own)[values]
         at, ends = np.array([order.index(name) for name in means.index]), means.to_numpy(float)
-        shades = [SAFE[0] if name == "stkit" or "stkit" not in order else _OTHERS for name in means.index]
+        shades = [DOMAINS[0] if name == "stkit" or "stkit" not in order else _OTHERS for name in means.index]
         boxes = hv.Rectangles((0 * ends, at - 0.36, ends, at + 0.36, shades), vdims="shade")
         figures = [f" {end:,.0f}" if abs(end) >= 100 else f" {end:.3g}" for end in ends]
-        labels = hv.Labels((ends.clip(0), at, figures), ["x0", "y0"], "text")
-        style(labels, text_align="left", text_font_size="11px", text_color=INK)
-        axes: dict[str, Any] = {
-            "xaxis": None,
-            "yaxis": None if len(panels) % _COLUMNS else "left",
-            "ylabel": "",
-        }
-        axes |= {
-            "xlim": (min(0, 1.3 * span.min()), 1.3 * max(1, span.max())),
-            "ylim": (len(order) - 0.4, -0.6),
-        }
-        layers = style(boxes, color="shade", line_color=None) * labels
-        panels.append(finish(layers, str(title), (width, 24 * len(order) + 6), yticks=_ticks(order), **axes))
+        layers = style(boxes, color="shade", line_color=None) * labels(ends.clip(0), at, figures, "left")
+        axes: dict[str, Any] = {"xaxis": None, "xlim": (min(0, 1.3 * span.min()), 1.3 * max(1, span.max()))}
+        axes |= {"yaxis": None if len(panels) % _COLUMNS else "left", "ylim": (len(order) - 0.4, -0.6)}
+        size = width, 24 * len(order) + 6
+        panels.append(finish(layers, str(title), size, yticks=ticks(order), ylabel="", **axes))
     return grid(panels, _COLUMNS)
 
 
 def curve(table: pd.DataFrame, x: str, y: str, *, title: str = "") -> hv.Overlay:
     """`y` against `x`, as dots on a line."""
     line = hv.Curve(table, x, y)
-    layers = style(line, color=SAFE[0]) * style(hv.Scatter(line), color=SAFE[0], size=7)
-    return finish(layers, title, (420, 240), padding=0.08)
-
-
-def violins(
-    adata: AnnData, color: Any, *, by: str = keys.DOMAIN, split: str | None = None, title: str = ""
-) -> hv.Overlay:
-    """The spread and mean of a gene, or other numbers, by `obs[by]` and within that by `obs[split]`."""
-    rows = sample(adata.n_obs, 60_000)
-    values, colors = paint(adata, color).values[rows], palette(adata, by)
-    groups = Paint.of(adata.obs[by].array[rows], colors)
-    parts = paint(adata, split)[rows] if split else Paint.plain(len(rows), "", "")
-    shades, known = list((parts.colors or {}).values()), (groups.values >= 0) & (parts.values >= 0)
-    known &= np.isfinite(values)
-    cells, values = (groups.values * len(shades) + parts.values)[known], values[known]
-    edges, step = np.histogram_bin_edges(values, 48), 0.86 / len(shades)
-    heights, shapes, means = np.linspace(edges[0], edges[-1], 48), [], []
-    for cell, own in pd.Series(values).groupby(cells):
-        group, part = divmod(cell, len(shades))
-        widths = gaussian_filter1d(np.histogram(own, edges)[0].astype(float), 1.2)
-        middle, half = group - 0.43 + (part + 0.5) * step, 0.48 * step * widths / widths.max()
-        outline = {"x": np.r_[middle - half, (middle + half)[::-1]], "y": np.r_[heights, heights[::-1]]}
-        shapes.append(outline | {"shade": shades[part] or list(colors.values())[group]})
-        means.append((middle, own.mean()))
-    layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None, framewise=True)
-    layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6, framewise=True)
-    axes: dict[str, Any] = {"xticks": _ticks(colors), "xrotation": 30 * (sum(map(len, colors)) > 100)}
-    axes |= {"xlim": (-0.6, len(colors) - 0.4), "ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
-    return finish(layers, title, (1000, 190), legend=parts.colors if split else None, xlabel=by, **axes)
+    layers = style(line, color=DOMAINS[0]) * style(hv.Scatter(line), color=DOMAINS[0], size=7)
+    return finish(layers, title, (420, 240), padding=0.08, xlabel=x, ylabel=y)
 
 
 def composition(adata: AnnData, color: str = keys.DOMAIN, *, by: str = keys.SLICE) -> hv.Rectangles:
@@ -98,19 +58,13 @@ def composition(adata: AnnData, color: str = keys.DOMAIN, *, by: str = keys.SLIC
     shares = pd.crosstab(groups.array, adata.obs[color].array, normalize="index")
     ends, at = shares.cumsum(axis=1).to_numpy().ravel(), np.repeat(np.arange(len(shares)), shares.shape[1])
     share, names = shares.to_numpy().ravel(), np.tile(shares.columns.astype(str), len(shares))
-    boxes = hv.Rectangles((ends - share, at - 0.42, ends, at + 0.42, names, share), vdims=["name", "share"])
-    hover = {"tools": ["hover"], "hover_tooltips": "@name: @share{0.0%}"}
-    style(
-        boxes,
-        color="name",
-        cmap=colors,
-        line_color=None,
-        xlim=(0, 1),
-        ylim=(len(shares) - 0.5, -0.5),
-        **hover,
-    )
-    axes: dict[str, Any] = {"yticks": _ticks(shares.index, 20), "ylabel": "", "xlabel": "share of spots"}
-    return finish(boxes, f"Composition by {by}", (420, 260), legend=colors, **axes)
+    columns = ends - share, at - 0.42, ends, at + 0.42, names, share, [colors[name] for name in names]
+    boxes = hv.Rectangles(columns, vdims=["name", "share", "shade"])
+    style(boxes, color="shade", line_color=None, tools=["hover"], hover_tooltips="@name: @share{0.0%}")
+    axes: dict[str, Any] = {"xlim": (0, 1), "xlabel": "share of spots"}
+    axes |= {"ylim": (len(shares) - 0.5, -0.5), "yticks": ticks(shares.index), "ylabel": ""}
+    size = 420, int(np.clip(15 * len(shares), 260, 900))
+    return finish(boxes, f"Composition by {by}", size, key=Key(colors, title=color), **axes)
 
 
 def paga(adata: AnnData, table: pd.DataFrame, *, groups: str = keys.DOMAIN) -> hv.Overlay:
@@ -126,25 +80,37 @@ def paga(adata: AnnData, table: pd.DataFrame, *, groups: str = keys.DOMAIN) -> h
     links = (*xy[a].T, *xy[b].T, 1 + 6 * table["connectivity"].to_numpy(), np.where(in_tree, INK, "#cbd2d9"))
     lines = hv.Segments(links, ["x", "y", "x1", "y1"], ["width", "shade"])
     nodes = hv.Points((*xy.T, list(colors.values())), vdims="shade")
-    labels = hv.Labels((*(1.24 * xy).T, [shorten(name, 12) for name in colors]), vdims="text")
     layers = style(lines, line_width="width", color="shade") * style(nodes, color="shade", size=20)
-    layers *= style(labels, text_font_size="12px", text_color=INK)
-    axes: dict[str, Any] = {"xaxis": None, "yaxis": None, "xlim": (-1.5, 1.5), "ylim": (-1.5, 1.5)}
+    layers *= labels(*(1.26 * xy).T, shorten(colors, 12))
+    axes: dict[str, Any] = {"xaxis": None, "yaxis": None, "xlim": (-1.6, 1.6), "ylim": (-1.6, 1.6)}
     return finish(layers, "PAGA: which groups are alike", (290, 290), **axes)
 
 
-def sankey(flows: pd.DataFrame, *, colors: Colors | None = None) -> hv.Sankey:
+def sankey(flows: pd.DataFrame, *, colors: Colors | None = None) -> hv.Overlay:
     """The table of `tl.label_flows`: one slice's labels on the left, and their matches' on the right."""
     flows = flows[flows["spots"] >= 0.002 * flows["spots"].sum()].astype({"source": str, "target": str})
-    (starts, left), (ends, right) = (pd.factorize(flows[side], sort=True) for side in ("source", "target"))
-    names = [*left, *right]
-    shades = np.array(list(map({**colors_of(sorted(set(names))), **(colors or {})}.get, names)))
-    nodes = hv.Dataset(
-        (range(len(names)), [shorten(n, 20) for n in names], shades), "index", ["name", "shade"]
-    )
-    edges = starts, ends + len(left), flows["spots"].to_numpy(), shades[starts]
-    figure = hv.Sankey((edges, nodes), ["from", "to"], ["spots", "tint"])
-    style(figure, labels="name", show_values=False, label_position="outer", label_text_font_size="11px")
-    style(figure, node_color="shade", node_line_color=None, node_sort=False, node_size=0, invert_yaxis=True)
-    style(figure, edge_color="tint", edge_line_width=0, xlim=(-420, 1420), tools=[], width=None, height=None)
-    return finish(figure, "Where each label's spots match", (540, max(300, 15 * max(len(left), len(right)))))
+    flows = flows.reset_index(drop=True).assign(share=lambda table: table["spots"] / table["spots"].sum())
+    shades = {**colors_of(sorted({*flows["source"], *flows["target"]})), **(colors or {})}
+    nodes, names, tops = [], [], []
+    for x, side, other in ((0, "source", "target"), (1, "target", "source")):
+        ordered = flows.sort_values([side, other])
+        place, groups = pd.factorize(ordered[side])
+        top = ordered["share"].cumsum() - ordered["share"] + 0.5 * (place + 0.5) / len(groups)
+        start, size = top.groupby(place).min().to_numpy(), ordered["share"].groupby(place).sum().to_numpy()
+        nodes += [
+            (x - 0.02, y, x + 0.02, y + h, shades[n]) for y, h, n in zip(start, size, groups, strict=True)
+        ]
+        beside = np.full(len(groups), 1.08 * x - 0.04)
+        names.append(labels(beside, start + size / 2, shorten(groups, 20), "left" if x else "right"))
+        tops.append(top.sort_index())
+    along = np.linspace(0, 1, 24)
+    bend, ribbons = along**2 * (3 - 2 * along), []
+    for source, share, left, right in zip(flows["source"], flows["share"], *tops, strict=True):
+        edge = left + (right - left) * bend
+        outline = {"x": np.r_[along, along[::-1]], "y": np.r_[edge, edge[::-1] + share]}
+        ribbons.append(outline | {"shade": shades[source]})
+    layers = style(hv.Polygons(ribbons, vdims="shade"), color="shade", line_color=None, alpha=0.55)
+    layers *= style(hv.Rectangles(nodes, vdims="shade"), color="shade", line_color=None)
+    size = 540, max(300, 36 * max(map(len, names)))
+    axes: dict[str, Any] = {"xaxis": None, "yaxis": None, "xlim": (-0.5, 1.5), "ylim": (1.52, -0.02)}
+    return finish(layers * names[0] * names[1], "Where each label's spots match", size, **axes)

@@ -9,8 +9,10 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access, keys, tl
-from stkit.pl._dots import MAX_DOTS, MAX_OVERLAID, Frame, Paint, dots, paint, square
-from stkit.pl._style import GREY, INK, SAFE, sample, style
+from stkit.pl._colors import INK, SAMPLES, Paint, paint
+from stkit.pl._dots import MAX_DOTS, Frame, Spots, square
+from stkit.pl._style import labels, style
+from stkit.pl._tissue import tissue_raster
 
 
 class Pair:
@@ -22,26 +24,32 @@ class Pair:
         moves = {f"{first} and {second}": move for (first, second), move in tl.pair_transforms(adata).items()}
         self.move = _access.lookup(moves, f"{a} and {b}", "The list of aligned pairs")
         slices, xy = _access.slice_rows(adata), _access.positions(adata)
-        drawn = [np.sort(sample(len(slices[name]), MAX_OVERLAID)) for name in (a, b)]
-        self.adata, self.rows = adata, (slices[a][drawn[0]], slices[b][drawn[1]])
-        self.colors = {a: SAFE[4], b: SAFE[5]}
-        whole = adata.obsp[keys.ALIGNMENT][slices[a]][:, slices[b]]
-        self.unmatched = [whole.getnnz(axis=1 - side)[own] == 0 for side, own in enumerate(drawn)]
-        self.plan = whole[drawn[0]][:, drawn[1]]
+        self.adata, self.rows, self.colors = adata, (slices[a], slices[b]), {a: SAMPLES[0], b: SAMPLES[1]}
+        self.plan = adata.obsp[keys.ALIGNMENT][slices[a]][:, slices[b]]
+        self.unmatched = [self.plan.getnnz(axis=1 - side) == 0 for side in (0, 1)]
 
-        fixed, self.given = xy[self.rows[0]], xy[self.rows[1]]
-        centred = (self.given - Frame.around(self.given).middle) * self.move.scale + Frame.around(
-            fixed
-        ).middle
-        moved = centred, self.move.rigid.apply(self.given), self.move.apply(self.given)
+        self.given = fixed, given = xy[slices[a]], xy[slices[b]]
+        self.own_frames = [Frame.around(xy[own], _access.um_per_unit(adata, own[0])) for own in self.rows]
+        centred = (given - self.own_frames[1].middle) * self.move.scale + self.own_frames[0].middle
+        moved = centred, self.move.rigid.apply(given), self.move.apply(given)
         self.frame = Frame.around(np.vstack([fixed, *moved]), _access.um_per_unit(adata, slices[a][0]))
         self.fixed, self.moved = (
             self.frame(fixed),
             dict(zip(self.STAGES, map(self.frame, moved), strict=True)),
         )
 
-    def _by_slice(self) -> list[Paint]:
-        return [Paint(np.full(len(own), side), self.colors) for side, own in enumerate(self.rows)]
+    def _paints(self, color: Any) -> list[Paint]:
+        if color is None:
+            return [Paint.coded(np.full(len(own), side), self.colors) for side, own in enumerate(self.rows)]
+        whole = paint(self.adata, color)
+        sides = [whole[own] for own in self.rows]
+        if not (isinstance(color, str) and color == keys.CONFIDENCE):
+            return sides
+        if (stored := self.adata.obsp.get(keys.CONFIDENCE)) is None:  # format 1 has only the mean over pairs
+            values = [side.values * ~unmatched for side, unmatched in zip(sides, self.unmatched, strict=True)]
+        else:
+            values = [stored[own][:, other].sum(axis=1) for own, other in (self.rows, self.rows[::-1])]
+        return [Paint(np.asarray(own, np.float32).ravel(), title="confidence") for own in values]
 
     def overlay(
         self,
@@ -51,46 +59,75 @@ class Pair:
         opacity: float = 0.8,
         size: int = 230,
         key: bool = True,
+        window: Any = None,
     ) -> hv.Overlay:
-        """The second slice, in smaller dots, over the first. `key` adds the legend or colour bar."""
+        """The second slice, in smaller dots, over the first. `key` adds the legend or colour bar.
+
+        The confidence is that of this pair's matches. `window` is the ranges of x and y in view.
+        """
         moved, title = _access.lookup(self.moved, stage, "The list of stages"), self.STAGES[stage]
         if isinstance(color, str):
             title += f", by {color.removeprefix('alignment_').replace('_', ' ')}"
-        under, over = (
-            self._by_slice() if color is None else map(paint(self.adata, color).__getitem__, self.rows)
-        )
+        under, over = self._paints(color)
         opacity *= 0.7 if len(moved) > MAX_DOTS else 1  # pixels leave no gaps to see through
-        layers = [dots(self.fixed, under, alpha=0.6), dots(moved, over, alpha=opacity, shrink=0.7, bar=key)]
+        layers = [
+            Spots(self.fixed, self.frame, size).layer(under, alpha=0.7, window=window),
+            Spots(moved, self.frame, size, 0.7).layer(over, alpha=opacity, window=window),
+        ]
         both = replace(under, values=np.r_[under.values, over.values])
-        return square(layers, title, self.frame, size, legend=both.legend if key else None)
+        return square(layers, title, self.frame, size, key=both.key if key else None)
+
+    def mounted(
+        self, side: int, color: Any = None, *, marks: Any = (), size: int = 230, window: Any = None
+    ) -> Any:
+        """Slice 0 or 1 alone as it was mounted, over its image. `marks`, in its own coordinates, are numbered."""
+        name, frame, colours = list(self.colors)[side], self.own_frames[side], self._paints(color)[side]
+        image = tissue_raster(self.adata, name, frame.invert)
+        layers: list[Any] = [image.layer(frame.window(window), 2 * size)] if image else []
+        spots = Spots(frame(self.given[side]), frame, size)
+        layers.append(spots.layer(colours, alpha=0.6 if image else 1, window=window))
+        at = frame(np.reshape(marks, (-1, 2)))
+        layers.append(style(hv.Points(at), color="white", line_color=INK, size=17))
+        layers.append(labels(*at.T, np.arange(len(at)) + 1))
+        return square(
+            layers, name, frame, size, key=None if color is None else colours.key, shared_axes=False
+        )
+
+    def position(self, side: int, x: float, y: float) -> np.ndarray:
+        """The slice's own coordinates of a point on `mounted`."""
+        return self.own_frames[side].invert([x, y])
 
     def matches(self, *, size: int = 230) -> hv.Overlay:
         """The slices as mounted, set apart, with lines between a sample of matched spots."""
         shift = self.frame.reach * np.array([0.5, -0.42], np.float32)
         sides = self.fixed / 2 - shift, self.moved["before"] / 2 + shift
-        layers = [*map(dots, sides, self._by_slice()), _match_lines(self.plan, *sides)]
-        return square(layers, "Match lines (a sample)", replace(self.frame, to_scale=False), size)
+        layers = [
+            Spots(xy, self.frame, size).layer(own) for xy, own in zip(sides, self._paints(None), strict=True)
+        ]
+        layers.append(_match_lines(self.plan, *sides))
+        return square(layers, "Match lines (a sample)", self.frame, size, scale_bar=False)
 
     def warp(self, *, size: int = 230) -> hv.Overlay:
         """How far the warp moves each spot, under a square grid that it has bent."""
-        axes = np.linspace(self.given.min(axis=0), self.given.max(axis=0), 45).T
+        axes = np.linspace(self.given[1].min(axis=0), self.given[1].max(axis=0), 45).T
         bent = self.frame(self.move.apply(np.stack(np.meshgrid(*axes), axis=-1)))
-        mesh = style(hv.Path([*bent[::4], *bent.swapaxes(0, 1)[::4]]), color=INK, line_width=0.7)
+        lines = np.pad(
+            [*bent[::4], *bent.swapaxes(0, 1)[::4]], [(0, 0), (0, 1), (0, 0)], constant_values=np.nan
+        )
+        mesh = style(hv.Curve(lines.reshape(-1, 2)), color=INK, line_width=0.7)
         factor, unit = (1, "µm") if self.frame.to_scale else (50 / self.frame.reach, "% of the frame")
         shift = Paint.of(factor * np.hypot(*(self.moved["after"] - self.moved["rigid"]).T))
-        title = f"Warp ({unit})" if self.move.warps else "No warp was applied"
-        return square([dots(self.moved["after"], shift, bar=True, alpha=0.8), mesh], title, self.frame, size)
+        title, key = (f"Warp ({unit})", shift.key) if self.move.warps else ("No warp was applied", None)
+        layer = Spots(self.moved["after"], self.frame, size).layer(shift, alpha=0.8)
+        return square([layer, mesh], title, self.frame, size, key=key)
 
     def left_out(self, *, size: int = 230, key: bool = True) -> hv.Element:
         """Spots of either slice that found no partner in the other."""
-        colors = {"matched": GREY} | {f"only in {name}": shade for name, shade in self.colors.items()}
-        codes = np.concatenate([unmatched * side for side, unmatched in enumerate(self.unmatched, 1)])
-        # Unmatched spots go on top, which is last among dots and first in a raster.
-        order = np.argsort(-codes if len(codes) > MAX_DOTS else codes, kind="stable")
-        layer = dots(
-            np.vstack([self.fixed, self.moved["after"]])[order], Paint(codes[order], colors), shrink=1.2
-        )
-        return square([layer], "Unmatched spots", self.frame, size, legend=colors if key else None)
+        colors = {f"only in {name}": shade for name, shade in self.colors.items()}
+        places = np.concatenate([np.where(own, side, np.nan) for side, own in enumerate(self.unmatched)])
+        colours = replace(Paint.coded(places, colors), missing="matched")
+        layer = Spots(np.vstack([self.fixed, self.moved["after"]]), self.frame, size, 1.3).layer(colours)
+        return square([layer], "Unmatched spots", self.frame, size, key=colours.key if key else None)
 
 
 def _match_lines(plan: Any, starts: np.ndarray, ends: np.ndarray) -> hv.Segments:
@@ -113,9 +150,10 @@ def plan(
 ) -> hv.Overlay:
     """Two single slices side by side, with lines for a sample of a plan such as `align_pair(a, b).plan`."""
     values = [_access.lookup(side.obs, color, "obs") if color else ["spots"] * side.n_obs for side in (a, b)]
-    colours = Paint.of(np.concatenate(values))
+    colours = Paint.of(np.concatenate(values), title=color or "")
     left, right = (Frame.around(xy)(xy) for xy in (_access.positions(side, basis) for side in (a, b)))
     left[:, 0], right[:, 0] = left[:, 0] - 1, right[:, 0] + 1
-    layers = [dots(np.vstack([left, right]), colours), _match_lines(matches, left, right)]
-    figure = square(layers, title, Frame.around(left), 260, legend=colours.legend if color else None)
-    return style(figure, xlim=(-2, 2), frame_width=520, shared_axes=False)
+    frame = Frame(np.zeros(2), 1, 2, to_scale=False)
+    layers = [Spots(np.vstack([left, right]), frame, 520).layer(colours), _match_lines(matches, left, right)]
+    figure = square(layers, title, frame, 520, key=colours.key if color else None, shared_axes=False)
+    return style(figure, ylim=(-1, 1), frame_height=260)

@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from stkit import _access, io, keys, tl
 from stkit.errors import InputError
-from stkit.pl._dots import logged
+from stkit.pl._values import Expression, default_basis
 
 # table: what it is called, and the step that makes it
 _TABLES = {
@@ -52,7 +52,15 @@ class Results:
     Nothing here changes the data, so all visitors of a server share one object.
     """
 
-    def __init__(self, adata: AnnData, center: AnnData | None = None, *, name: str = "Results") -> None:
+    def __init__(
+        self,
+        adata: AnnData,
+        center: AnnData | None = None,
+        *,
+        name: str = "Results",
+        folder: Path | None = None,
+    ) -> None:
+        self.folder = folder
         self.adata: AnnData = adata
         self.center: Any = center
         self.record: dict[str, Any] = adata.uns.get(keys.UNS, {})
@@ -64,12 +72,12 @@ class Results:
 
     @classmethod
     def load(cls, folder: Any) -> "Results":
-        """Read the folder of a run."""
+        """Read the folder of a run, with people's edits applied."""
         path = io.results_file(folder)
         center = path.with_name("center.h5ad")
-        return cls(
-            io.load(path), io.load(center) if center.is_file() else None, name=path.resolve().parent.name
-        )
+        adata, merged = io.load(path), io.load(center) if center.is_file() else None
+        io.apply_edits(adata, path.parent)
+        return cls(adata, merged, name=path.resolve().parent.name, folder=path.parent)
 
     def has(self, column: str) -> bool:
         """Whether any spot has a value in this column of `obs`."""
@@ -145,11 +153,12 @@ class Results:
         """The slices that have labels."""
         return [name for name, own in self.labels.items() if own]
 
-    @cached_property
+    @property
     def colorings(self) -> dict[str, str]:
         """The columns of `obs` worth colouring by, under plain names, the most telling first."""
-        known = {"Domain": keys.DOMAIN, "Label": self.label_key, "Centre cluster": keys.CENTER_CLUSTER}
-        known |= {"Slice": keys.SLICE, "Condition": keys.CONDITION, "Confidence": keys.CONFIDENCE}
+        known = {"Edited domain": keys.EDITED, "Domain": keys.DOMAIN, "Label": self.label_key}
+        known |= {"Centre cluster": keys.CENTER_CLUSTER, "Slice": keys.SLICE, "Condition": keys.CONDITION}
+        known |= {"Confidence": keys.CONFIDENCE, "Domain confidence": keys.DOMAIN_CONFIDENCE}
         return {title: column for title, column in known.items() if column and self.has(column)}
 
     @cached_property
@@ -170,19 +179,20 @@ class Results:
         return {gene: column for column, gene in enumerate(self.adata.var_names)}
 
     @cached_property
-    def measured(self) -> Any:
-        """Log counts by columns, so that a gene costs only its own values."""
-        return logged(self.adata)
+    def measured(self) -> Expression:
+        """Call it with several genes for spots × genes, at about the cost of one."""
+        return Expression(self.adata)
 
     @cached_property
-    def merged(self) -> Any:
+    def merged(self) -> Expression:
         """The same for the centres."""
-        return logged(self.center)
+        return Expression(self.center)
 
     def expression(self, gene: str, *, center: bool = False) -> np.ndarray:
-        """A gene's log1p counts per 10,000 at each spot of the slices, or of the centres."""
-        column = _access.lookup(self.genes, gene, "The list of genes")
-        return (self.merged if center else self.measured)[:, column].toarray().ravel()
+        """A gene's log1p counts per 10,000 at each spot of the slices, or the centres. NaN: not measured."""
+        if center and gene in self.genes and gene not in self.merged.columns:
+            return np.full(self.center.n_obs, np.nan, np.float32)
+        return (self.merged if center else self.measured)([gene]).ravel()
 
     def denoiser(self, rows: np.ndarray) -> Callable[[str], np.ndarray]:
         """A function that gives a gene's denoised values at these spots, from the stored decoder."""
@@ -209,10 +219,8 @@ class Results:
         raise InputError(f"No centre values: slice {name} was not merged with any other.")
 
     def place(self, name: str) -> tuple[np.ndarray, float]:
-        """A slice's positions, aligned if it was, and their micrometres per unit."""
-        xy = np.asarray(self.adata.obsm.get(keys.ALIGNED, self.adata.obsm[keys.SPATIAL]))[
-            self.slices[name], :2
-        ]
+        """A slice's positions, turned and shifted if it was aligned, and their micrometres per unit."""
+        xy = np.asarray(self.adata.obsm[default_basis(self.adata)])[self.slices[name], :2]
         return xy, _access.um_per_unit(self.adata, self.slices.get(self.stack_of(name), self.slices[name])[0])
 
     def top_genes(self, most: int, table: str = "markers", *, groups: Any = None) -> list[str]:

@@ -1,0 +1,268 @@
+"""Figures as PDF, SVG and PNG.
+
+No figure is described twice: its layers and options are read from the HoloViews or Plotly object, and drawn
+by matplotlib at the same sizes.
+"""
+
+from html import unescape
+from io import BytesIO
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import holoviews as hv
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import ListedColormap, Normalize, to_rgba_array
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from stkit.errors import InputError
+from stkit.io._atomic import atomic
+from stkit.pl._colors import DOMAINS, INK, RAMP, Key, rgba
+from stkit.pl._dots import Raster
+from stkit.pl._style import Guides, options_of, round_length
+
+_PIXELS_PER_INCH = 120  # of the screen's sizes, so that its 11-pixel text is about 7 points
+_POINT = 72 / _PIXELS_PER_INCH
+_VECTOR_DOTS = 6000  # a layer with more is rasterised
+_METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+_STYLE = {
+    "pdf.fonttype": 42,  # text stays text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "stkit",
+    "text.parse_math": False,
+    "font.sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 7,
+    "axes.titlesize": 8,
+    "axes.titlelocation": "left",
+    "axes.titlepad": 4,
+    "axes.linewidth": 0.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.major.width": 0.5,
+    "ytick.major.width": 0.5,
+}
+_STYLE_LOCK = Lock()  # matplotlib's style is shared by all threads
+
+
+def save(figure: Any, path: str | Path, *, dpi: int = 300) -> None:
+    """Write any figure of `stkit.pl` as PDF, SVG or PNG, by the ending of `path`. No browser is needed.
+
+    Text stays text. Images and large slices are rasterised, at `dpi` pixels an inch.
+    """
+    content = to_bytes(figure, Path(path).suffix, dpi=dpi)
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def to_bytes(figure: Any, kind: str = "pdf", *, dpi: int = 300) -> bytes:
+    """The file that `save` would write. `kind` is "pdf", "svg" or "png"."""
+    kind, stream = kind.lower().removeprefix("."), BytesIO()
+    if kind not in _METADATA:
+        raise InputError(f"Cannot save a figure as {kind!r}. End the file's name in .pdf, .svg or .png.")
+    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE]):
+        draw(figure, dpi).savefig(stream, format=kind, dpi=dpi, metadata=_METADATA[kind])
+    return stream.getvalue()
+
+
+def draw(figure: Any, dpi: int = 300) -> Figure:
+    """A figure in matplotlib."""
+    page = Figure(figsize=(1, 1), dpi=72)  # so that boxes are measured in points
+    if hasattr(figure, "to_plotly_json"):
+        _arrange(page, [_stack(page, figure)], 1)
+    elif isinstance(figure, hv.core.Dimensioned):
+        figure = _current(figure)
+        panels, columns = (
+            (figure.values(), figure.shape[1]) if isinstance(figure, hv.Layout) else ([figure], 1)
+        )
+        _arrange(page, [_panel(page, _current(panel), dpi) for panel in panels], columns)
+    else:
+        raise InputError(f"Cannot save a {type(figure).__name__}. Give one figure, or several in `pl.grid`.")
+    return page
+
+
+def _current(figure: Any) -> Any:
+    figure = figure.main if isinstance(figure, hv.AdjointLayout) else figure
+    return figure[()] if isinstance(figure, hv.DynamicMap) else figure
+
+
+def _arrange(page: Figure, panels: list[Axes], columns: int) -> None:
+    """Set panels in a grid with their frames in line, and fit the page to them."""
+    rows = -(-len(panels) // columns)
+    before, after = np.zeros((2, rows, columns, 2))  # from each frame's corner to the edges of its labels
+    for number, axes in enumerate(panels):
+        box, cell = axes.get_tightbbox() or axes.bbox, divmod(number, columns)
+        before[cell], after[cell] = 5 - box.min, 5 + box.max
+    widths, heights = (
+        before[..., 0].max(0) + after[..., 0].max(0),
+        before[..., 1].max(1) + after[..., 1].max(1),
+    )
+    lefts = widths.cumsum() - after[..., 0].max(0)
+    bottoms = heights.sum() - heights.cumsum() + before[..., 1].max(1)
+    size, frames = np.array([widths.sum(), heights.sum()]), [axes.bbox.size for axes in panels]
+    page.set_size_inches(size / 72)
+    for number, (axes, frame) in enumerate(zip(panels, frames, strict=True)):
+        row, column = divmod(number, columns)
+        axes.set_position((lefts[column] / size[0], bottoms[row] / size[1], *(frame / size)))
+
+
+def _panel(page: Figure, panel: Any, dpi: int) -> Axes:
+    if isinstance(panel, hv.Empty):
+        axes = page.add_axes((0, 0, 0.01, 0.01))
+        axes.set_axis_off()
+        return axes
+    layers = [_current(layer) for layer in panel] if isinstance(panel, hv.Overlay) else [panel]
+    look = options_of(panel)
+    size = np.array([look.get("frame_width", 300), look.get("frame_height", 300)]) / _PIXELS_PER_INCH
+    axes = page.add_axes((0, 0, *size))
+    axes.set_title(look.get("title", "").replace("{{", "{").replace("}}", "}"))
+    for name, axis, spine in (("x", axes.xaxis, "bottom"), ("y", axes.yaxis, "left")):
+        if f"{name}ticks" in look:
+            rotation = look.get(f"{name}rotation", 0)
+            turn = {"rotation": rotation, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+            axis.set_ticks(*zip(*look[f"{name}ticks"], strict=True), **(turn if rotation else {}))
+        axis.set_label_text(look.get(f"{name}label", ""))
+        for part in (axis, axes.spines[spine]):
+            part.set_visible(look.get(f"{name}axis", True) is not None)
+    axes.set(**{name: look[name] for name in ("xlim", "ylim") if name in look})
+    for depth, layer in enumerate(layers):
+        if len(layer):
+            _layer(axes, layer, {"zorder": depth / 10, "alpha": options_of(layer).get("alpha")}, dpi)
+    axes.autoscale_view()
+    for guides in (hook for hook in look.get("hooks", []) if isinstance(hook, Guides)):
+        _key(axes, guides.key)
+        if guides.scale_bar:
+            _scale_bar(axes)
+    return axes
+
+
+def _layer(axes: Axes, layer: Any, common: dict[str, Any], dpi: int) -> None:
+    look = options_of(layer)
+
+    def option(name: str, default: Any) -> Any:
+        """An option's value, or the column that it names."""
+        given = look.get(name, default)
+        named = isinstance(given, str) and given in layer.vdims
+        return layer.dimension_values(given, expanded=not isinstance(layer, hv.Polygons)) if named else given
+
+    color, width = option("color", DOMAINS[0]), option("line_width", 2) * _POINT
+    if "clim" in look:
+        color = rgba(color, look["cmap"], look["clim"]) / 255
+    if isinstance(layer, hv.RGB):
+        window = axes.get_xlim(), (np.mean(axes.get_ylim()) + np.array([-0.5, 0.5]) * np.ptp(axes.get_xlim()))
+        (raster,) = (hook for hook in look["hooks"] if isinstance(hook, Raster))
+        pixels = raster.draw(window, round(axes.bbox.width / 72 * dpi))
+        axes.imshow(pixels, extent=(*window[0], *window[1]), aspect="auto", interpolation="none", **common)
+    elif isinstance(layer, hv.Points | hv.Scatter):
+        points_per_unit = axes.bbox.width / np.ptp(axes.get_xlim())
+        diameter = 2 * look["radius"] * points_per_unit if "radius" in look else option("size", 5) * _POINT
+        rim = {
+            "edgecolors": look.get("line_color") or "none",
+            "linewidths": 0.5 * bool(look.get("line_color")),
+        }
+        x, y = layer.array([0, 1]).T
+        axes.scatter(x, y, diameter**2, color, rasterized=len(layer) > _VECTOR_DOTS, **rim, **common)
+    elif isinstance(layer, hv.Curve):
+        axes.plot(*layer.array([0, 1]).T, color=color, linewidth=width, **common)
+    elif isinstance(layer, hv.Rectangles):
+        corners = layer.array([0, 1, 2, 3])[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+        axes.add_collection(PolyCollection(corners, facecolors=color, linewidths=0, **common))
+    elif isinstance(layer, hv.Segments):
+        ends = layer.array([0, 1, 2, 3]).reshape(-1, 2, 2)
+        axes.add_collection(LineCollection(ends, colors=color, linewidths=width, **common))
+    elif isinstance(layer, hv.Polygons):
+        outlines = layer.split(datatype="array", dimensions=layer.kdims)
+        axes.add_collection(PolyCollection(outlines, facecolors=color, linewidths=0, **common))
+    elif isinstance(layer, hv.Labels):
+        for x, y, text in zip(*(layer.dimension_values(n) for n in range(3)), strict=True):
+            axes.text(
+                x, y, text, ha=look.get("text_align", "center"), va="center", rotation=look.get("angle", 0)
+            )
+    else:
+        raise InputError(f"Cannot save a layer of type {type(layer).__name__}. Use holoviews.save for it.")
+
+
+def _key(axes: Axes, key: Key) -> None:
+    """The colour bar and the legend, to the right of the frame."""
+    (width, height), left = axes.bbox.size, 1.0
+    if key.limits:
+        tall = min(1, 130 / height)
+        place = axes.inset_axes((1 + 5 / width, 1 - tall, 5 / width, tall))
+        scale = ScalarMappable(Normalize(*key.limits), ListedColormap(RAMP))
+        axes.figure.colorbar(scale, place, label=key.title).outline.set_visible(False)
+        left = place.get_tightbbox().x1 / width  # type: ignore[union-attr]
+    if key.entries:
+        swatches = [
+            Line2D([], [], marker="o", markersize=5, linestyle="", color=c) for c in key.entries.values()
+        ]
+        axes.legend(
+            swatches,
+            key.entries,
+            title=None if key.limits else key.title or None,
+            ncols=-(-len(swatches) // max(int(height / 9.5) - 1, 8)),
+            loc="upper left",
+            bbox_to_anchor=(left, 1),
+            alignment="left",
+            frameon=False,
+            borderaxespad=0,
+            labelspacing=0.3,
+            handletextpad=0.1,
+            columnspacing=0.5,
+        )
+
+
+def _scale_bar(axes: Axes) -> None:
+    """A scale bar under the frame, where it hides no tissue."""
+    span, drop = np.ptp(axes.get_xlim()), -3 / axes.bbox.height
+    length, words = round_length(span / 3)
+    place: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False, "color": INK}
+    axes.plot([0.04, 0.04 + length / span], [drop] * 2, linewidth=1.5, solid_capstyle="butt", **place)
+    axes.text(0.06 + length / span, drop, words, va="center", **place)
+
+
+def _stack(page: Figure, figure: Any) -> Axes:
+    """Plotly's traces as its camera sees them, with the farthest drawn first."""
+    scene, axes = figure.layout.scene, page.add_axes((0, 0, 1, 1))
+    eye = np.array([scene.camera.eye[axis] for axis in "xyz"], float)
+    right = np.cross([0, 0, 1], eye)
+    view = np.array([right, np.cross(eye, right), eye])
+    view /= np.linalg.norm(view, axis=1, keepdims=True)
+
+    def seen(part: Any) -> np.ndarray:
+        return np.column_stack([part[axis] for axis in "xyz"]) @ view.T
+
+    key = Key({}, None, unescape(figure.layout.legend.title.text or ""))
+    spots, colors, sizes = [], [], []
+    for trace in figure.data:
+        if trace.mode == "lines":
+            axes.plot(*seen(trace)[:, :2].T, color=INK, linewidth=1.5, solid_capstyle="butt")
+            continue
+        marker = trace.marker
+        if isinstance(marker.color, str):
+            colors.append(to_rgba_array(marker.color, marker.opacity).repeat(len(trace.x), axis=0))
+            key = Key({**key.entries, unescape(trace.name): marker.color}, key.limits, key.title)
+        else:
+            colors.append(rgba(np.asarray(marker.color), RAMP, (marker.cmin, marker.cmax)) / 255)
+            key = Key(key.entries, (marker.cmin, marker.cmax), unescape(marker.colorbar.title.text))
+        spots.append(seen(trace))
+        sizes.append(marker.size)
+    xyz = np.vstack(spots)
+    order = np.argsort(xyz[:, 2])
+    axes.scatter(
+        *xyz[order, :2].T, (sizes[0] * _POINT) ** 2, np.vstack(colors)[order], linewidths=0, rasterized=True
+    )
+    for note in scene.annotations:
+        align = {"ha": note.xanchor or "center", "va": note.yanchor or "center", "annotation_clip": False}
+        offset = (note.xshift or 0) * _POINT, -2 * (note.yanchor == "top")
+        axes.annotate(unescape(note.text), seen(note)[0, :2], offset, textcoords="offset points", **align)
+    axes.margins(0.03)
+    spans = np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
+    axes.set_position((0, 0, *(spans / (spans / [6.5, 4.2]).max())))
+    axes.set_title(unescape(figure.layout.title.text or ""), fontsize=7)
+    axes.set_axis_off()
+    _key(axes, key)
+    return axes
