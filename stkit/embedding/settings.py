@@ -1,11 +1,14 @@
 """Everything that shapes an embedding, and the two presets."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
 from stkit.errors import InputError
 
+STEPS = 150  # of the default network, where it is trained
+_OF_INPUTS = {"n_genes", "n_components", "neighbours", "use_alignment"}
 _WHOLE = int | np.integer
 _REAL = float | np.floating
 _CHOICES = {"inputs": ("components", "genes"), "communities": ("spatial", "expression", "embedding", "none")}
@@ -41,7 +44,7 @@ class Settings:
     batch_size: int = 256
     learning_rate: float = 0.01
     anneal: bool = True
-    steps: int = 150
+    steps: int = 0
     min_steps: int = 100
     patience: int = 50
 
@@ -64,6 +67,11 @@ class Settings:
                 wanted = f"a {'whole ' * whole}number {'from' if zero else 'above'} 0"
             if not valid:
                 raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")
+
+    def changed(self, changes: dict[str, Any]) -> "Settings":
+        """These settings with `changes`. An option of the network asks for it to be trained."""
+        asked = not self.steps and changes.keys() - _OF_INPUTS
+        return replace(self, **({"steps": STEPS} if asked else {}) | changes)
 
 
 PRESETS = {

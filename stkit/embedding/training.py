@@ -1,7 +1,7 @@
 """The one training loop. A step costs the same however many spots there are."""
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -16,6 +16,7 @@ from stkit._core.threads import blocks, one_torch_thread
 from stkit.domains.clustering import graph_clusters
 from stkit.embedding import losses
 from stkit.embedding.encoder import Batch, Network
+from stkit.embedding.encoding import Embedding
 from stkit.embedding.graph import communities, mutual_neighbours, spatial_graph
 from stkit.embedding.inputs import Inputs, slice_numbers
 from stkit.embedding.settings import Settings
@@ -29,15 +30,6 @@ _WINDOW = 25  # steps over which the loss is averaged
 _RAMP_START, _RAMP_STEPS = 5, 100  # of γ, the weight of community strength
 
 
-@dataclass(frozen=True)
-class Embedding:
-    """A trained encoder's output, and its mean loss over each 25 steps."""
-
-    z: np.ndarray
-    loss: np.ndarray
-    steps: int
-
-
 def choose_device(name: str) -> str:
     """Resolve "auto", and check that any other device can hold a tensor."""
     if name == "auto":
@@ -49,7 +41,7 @@ def choose_device(name: str) -> str:
 
 
 @one_torch_thread()
-def embed(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
+def train(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
     """Find communities, with the first stage if asked, and train the encoder on views that respect them."""
     graph = spatial_graph(inputs.xy, inputs.slices)
     views = uniform_views(graph, len(inputs.slices), inputs.features.shape[1])
@@ -111,7 +103,9 @@ class _Trainer:
                 elif step > settings.min_steps and step - best_step > settings.patience:
                     break
         order = np.concatenate([rows[spatial_order(self.inputs.xy[rows])] for rows in self.inputs.slices])
-        return Embedding(self.encode(best, order)[np.argsort(order)], np.array(means), len(history))
+        return Embedding(
+            self.encode(best, order)[np.argsort(order)], np.array(means), len(history), self.device
+        )
 
     def batch(self, spots: np.ndarray) -> Batch:
         return Batch(spots, self.inputs.features, self.graph, self.device)

@@ -1,6 +1,6 @@
 """One embedding for all slices."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from stkit import _access, keys, pp
 from stkit._core.points import averager
 from stkit._core.rows import mix_rows
 from stkit._core.threads import one_blas_thread
+from stkit.embedding.encoding import encode
 from stkit.embedding.inputs import prepare
 from stkit.embedding.settings import PRESETS, Settings
 from stkit.embedding.smoothing import pool
@@ -100,10 +101,7 @@ def embed(
         )
         inputs = prepare(counts, pools.xy, pools.slices, batches, donors, couplings, chosen, random)
         progress.update()
-        from stkit.embedding import training
-
-        device = training.choose_device(device)
-        result = training.embed(inputs, chosen, random, device)
+        result = encode(inputs, chosen, random, device)
 
     adata.obsm[key_added] = result.z[pools.of_spot]
     _outdate(adata, key_added)
@@ -116,7 +114,7 @@ def embed(
         "loss": result.loss,
         "steps": result.steps,
         "used_alignment": couplings is not None,
-        "device": device,
+        "device": result.device,
     }
 
 
@@ -124,7 +122,7 @@ def _settings(preset: str, changes: dict[str, Any]) -> Settings:
     chosen = _access.lookup(PRESETS, preset, "The list of presets")
     for name in changes:
         _access.lookup(asdict(chosen) | embed.__annotations__, name, "The list of embedding options")
-    return replace(chosen, **changes)
+    return chosen.changed(changes)
 
 
 def _outdate(adata: AnnData, key: str) -> None:
