@@ -2,10 +2,11 @@
 
 import logging
 import pickle
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import islice
@@ -49,19 +50,21 @@ class _DaskPool(Pool):
             self._threads()
 
     def finished(self, tasks: Iterable[Task]) -> Iterator[tuple[int, Any]]:
-        from distributed import KilledWorker, wait
+        from distributed import KilledWorker
 
         waiting, running = enumerate(tasks), dict[Any, int]()
+        changed = threading.Event()
         while True:
             with self._watching():
                 free = self._threads() - len(running)
             # No task queues behind another, so none is blamed for a worker that another killed.
             for number, task in islice(waiting, max(free, 0)):
-                running[self._submit(task)] = number
+                running[future := self._submit(task)] = number
+                future.add_done_callback(lambda _: changed.set())
             if not running:
                 return
-            with self._watching(), suppress(TimeoutError):
-                wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+            changed.wait(1)
+            changed.clear()
             for future in [future for future in running if future.done()]:
                 try:
                     with self._watching():

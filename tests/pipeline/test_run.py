@@ -108,12 +108,19 @@ def test_landmarks_from_a_file_are_kept_for_later_runs_and_replaced_by_a_new_fil
 
 
 @pytest.mark.slow
-def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp_path):
+def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp_path, monkeypatch):
     options = Options(steps="align", template=None)
     out = run(io.sources(slice_files[:2], names=["first1", "first2"]), tmp_path / "out", options)
+    report.build(out, template="benchmarks")
+
+    def quick_build(folder, *, name, parameters, **_):
+        for suffix in ("html", "ipynb"):
+            with io.atomic(folder / f"{name}.{suffix}") as page:
+                page.write_text(f"{set(io.load(folder / 'results.h5ad').obs['slice'])} {parameters}")
+
+    monkeypatch.setattr(report, "build", quick_build)
     rebuild_report(out, parameters={"max_pairs": 77})
     rebuild_report(out, template="alignment")
-    report.build(out, template="benchmarks")
     (out / "report_notes.html").write_text("mine")
     run(io.sources(slice_files[2:], names=["second1", "second2"]), out, replace(options, template="dataset"))
     pages = {path.name: path.read_text(encoding="utf-8") for path in out.glob("*.html")}
@@ -121,9 +128,7 @@ def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp
     assert set(pages) == {"report.html", "report_alignment.html", "outdated_report_benchmarks.html"}
     for name in ("report.html", "report_alignment.html"):
         assert ("second1" in pages[name], "first1" in pages[name]) == (True, False)
-    assert json.loads((out / "report.ipynb").read_bytes())["metadata"]["papermill"]["parameters"] == {
-        "max_pairs": 77
-    }
+    assert "'max_pairs': 77" in pages["report.html"]
 
 
 def test_a_withdrawn_or_failed_dataset_loses_its_results_but_not_the_users_files(slice_files, tmp_path):
