@@ -6,6 +6,7 @@ from stkit.io._edits import Edits, apply_edits, read_landmarks
 from stkit.io._export import export_csv
 from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
+from stkit.io._regions import read_regions, write_regions
 from stkit.io._source import Source, read_sheet, read_slice, read_slices, sources
 from stkit.io._spatialdata import to_spatialdata
 from stkit.io._store import FORMAT_VERSION, load, results_file, save, write_csv
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "placeholder",
     "read_landmarks",
+    "read_regions",
     "read_sheet",
     "read_slice",
     "read_slices",
@@ -38,4 +40,5 @@ __all__ = [
     "to_spatialdata",
     "warp_image",
     "write_csv",
+    "write_regions",
 ]

@@ -20,6 +20,8 @@ from ._embed import embed as embed
 from ._integration import benchmark as benchmark
 from ._integration import integration_scores as integration_scores
 from ._markers import markers as markers
+from ._measure import distance as distance
+from ._measure import sizes as sizes
 from ._neighbours import label_flows as label_flows
 from ._neighbours import paga as paga
 from ._neighbours import umap as umap
