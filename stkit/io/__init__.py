@@ -6,8 +6,10 @@ from stkit.io._edits import Edits, apply_edits, read_landmarks
 from stkit.io._export import export_csv
 from stkit.io._images import WarpedImage, tissue_image, warp_image
 from stkit.io._limits import LIMITS, check_memory, estimate_memory
+from stkit.io._read import read_slice, read_slices, sources
 from stkit.io._regions import read_regions, write_regions
-from stkit.io._source import Source, read_sheet, read_slice, read_slices, sources
+from stkit.io._sheet import read_sheet
+from stkit.io._source import Source, read_each
 from stkit.io._spatialdata import to_spatialdata
 from stkit.io._store import FORMAT_VERSION, load, results_file, save, write_csv
 
@@ -28,6 +30,7 @@ __all__ = [
     "into_columns",
     "load",
     "placeholder",
+    "read_each",
     "read_landmarks",
     "read_regions",
     "read_sheet",

@@ -23,11 +23,13 @@ _TRANSCRIPTOME = 5_000  # a list of fewer genes is a panel or a selection
 _RARE = 10  # a gene with fewer expected counts can go undetected
 
 
-def combine(slices: Mapping[str, AnnData]) -> AnnData:
+def combine(slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoint: bool = False) -> AnnData:
     """Join single slices, given by name in section order, on the union of their genes.
 
     Counts are taken from X, a counts layer or `raw`. Where slices measured different genes, X is zero for
     the unmeasured ones, and `varm["measured"]` (genes × panels) and `obs["panel"]` say which they are.
+    Genes that fewer than `min_slices` slices measured are left out, unless a whole-transcriptome table lists
+    them. Slices that share no gene are refused without `allow_disjoint`, or unless none of them has genes.
 
     Every `obs` column and tissue image is kept, and so are the layers and `obsm` arrays that all slices have.
     Barcodes are kept in `obs["barcode"]`; if any repeats, spots are named `barcode-slice`.
@@ -38,7 +40,7 @@ def combine(slices: Mapping[str, AnnData]) -> AnnData:
     if len(set(names)) < len(names) or not all(names):
         raise InputError(f"The slice names {names} are empty or repeated. Give each slice its own name.")
     parts = [_checked(name, part) for name, part in zip(names, slices.values(), strict=True)]
-    columns = gene_columns(dict(zip(names, parts, strict=True)))
+    columns, measured = _match_genes(dict(zip(names, parts, strict=True)), min_slices, allow_disjoint)
     var = _join_var(parts, columns)
     check_size("The dataset", spots=sum(map(len, parts)), genes=len(var), slices=len(parts))
 
@@ -57,7 +59,7 @@ def combine(slices: Mapping[str, AnnData]) -> AnnData:
         adata.uns["spatial"] = {key: entry for key, entry in images.items() if entry}
     if any("log1p" in part.uns for part in parts):
         adata.uns["log1p"] = {"base": None}
-    _record_genes(adata, _measured(parts, columns, len(var)))
+    _record_genes(adata, measured, [np.sum(own < 0) for own in columns])
     inputs = {
         name: part.uns.get(keys.UNS, {}).get("inputs", ()) for name, part in zip(names, parts, strict=True)
     }
@@ -66,15 +68,19 @@ def combine(slices: Mapping[str, AnnData]) -> AnnData:
     return adata
 
 
-def gene_columns(slices: Mapping[str, AnnData]) -> list[np.ndarray]:
-    """For each slice, the column that each of its genes has in `combine(slices)`."""
-    return union_columns([part.var for part in slices.values()], [f"slice {name!r}" for name in slices])
+def gene_columns(
+    slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoint: bool = False
+) -> list[np.ndarray]:
+    """For each slice, the column that `combine` gives each of its genes, or -1 if it leaves the gene out."""
+    return _match_genes(slices, min_slices, allow_disjoint)[0]
 
 
 def into_columns(counts: Any, columns: np.ndarray, n_genes: int) -> sparse.csr_matrix:
     """`counts` as float32 CSR, with its columns moved to `columns` of `n_genes`. It may share memory."""
     counts = sparse.csr_matrix(counts if hasattr(counts, "astype") else counts[:], dtype=np.float32)
     shape = counts.shape[0], n_genes
+    if (columns < 0).any():
+        counts, columns = counts[:, columns >= 0], columns[columns >= 0]
     if counts.shape == shape and (columns == np.arange(n_genes)).all() and counts.has_canonical_format:
         return counts
     indices = columns.astype(counts.indices.dtype)[counts.indices]
@@ -101,8 +107,10 @@ def _checked(name: str, part: AnnData) -> AnnData:
         raise InputError(
             f"Slice {name!r} is a {type(part).__name__}, not an AnnData. For files use read_slices."
         )
-    if 0 in part.shape or (part := pp.find_counts(part)).X is None:
-        raise InputError(f"Slice {name!r} has no spots, no genes or no X. Leave it out, or put counts in X.")
+    if not part.n_obs:
+        raise InputError(f"Slice {name!r} has no spots. Leave it out.")
+    if (part := pp.find_counts(part)).X is None:  # images or labels can still align it
+        part = AnnData(sparse.csr_matrix((part.n_obs, 0)), part.obs, uns=part.uns, obsm=dict(part.obsm))
     xy = _access.lookup(part.obsm, keys.SPATIAL, f"The obsm of slice {name!r}")
     if xy.ndim != 2 or xy.shape[1] not in (2, 3):
         raise InputError(f"obsm['spatial'] of slice {name!r} has the shape {xy.shape}. It must hold x and y.")
@@ -116,38 +124,52 @@ def _gene_totals(part: AnnData) -> np.ndarray:
     return np.asarray(counts.sum(axis=0), float).ravel()
 
 
-def _measured(parts: list[AnnData], columns: list[np.ndarray], n_genes: int) -> np.ndarray:
-    """Which genes each slice measured, as slices × genes.
+def _match_genes(
+    slices: Mapping[str, AnnData], min_slices: int, allow_disjoint: bool
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each slice's columns in the result, -1 for genes left out, and which genes each slice measured.
 
     In a whole-transcriptome table that lists only detected genes, the commonest total of a gene is one count.
     A gene that such a table lacks is a true zero if, at its lowest rate in another slice, it could have
     gone undetected. Any other absent gene may have been renamed or filtered out, and is unmeasured.
     """
-    measured = np.zeros((len(parts), n_genes), bool)
+    parts, names = list(slices.values()), [f"slice {name!r}" for name in slices]
+    columns = union_columns([part.var for part in parts], names, allow_disjoint=allow_disjoint)
+    measured = np.zeros((len(parts), max(own.max(initial=-1) for own in columns) + 1), bool)
     for row, part, own in zip(measured, parts, columns, strict=True):
         row[own[_access.common_genes(part)]] = True
-    if measured.all():
-        return measured
-    totals, lowest_rate = [_gene_totals(part) for part in parts], np.full(n_genes, np.inf)
+    if measured.all() or not measured.all(axis=0).any():
+        return columns, measured
+    totals, lowest_rate = [_gene_totals(part) for part in parts], np.full(measured.shape[1], np.inf)
     for row, total, own in zip(measured, totals, columns, strict=True):
         np.minimum.at(lowest_rate, own, np.where(row[own], total / max(total.sum(), 1), np.inf))
+    kept = measured.sum(axis=0) >= min(min_slices, len(parts))
     for row, total in zip(measured, totals, strict=True):
         levels, times = np.unique(total, return_counts=True)
         if len(total) >= _TRANSCRIPTOME and levels[times.argmax()] == 1:
             row |= lowest_rate * total.sum() < _RARE
-    return measured
+            kept |= row
+    places = np.where(kept, np.cumsum(kept) - 1, -1)
+    return [places[own] for own in columns], measured[:, kept]
 
 
-def _record_genes(adata: AnnData, measured: np.ndarray) -> None:
+def _record_genes(adata: AnnData, measured: np.ndarray, lost: list[int]) -> None:
     slices, shared = adata.obs[keys.SLICE].cat, measured.all(axis=0).sum()
     kept = measured.sum(axis=1)
     table = {
         "slice": list(slices.categories),
         "kept": kept,
+        "lost": lost,
         "unmeasured": adata.n_vars - kept,
         "shared": shared,
     }
     _access.record(adata)["genes"] = pd.DataFrame(table)
+    if any(lost):
+        log = logger.warning if max(lost) > adata.n_vars else logger.info
+        log(
+            "Up to %d genes of a slice are left out: too few slices measured them. See `min_slices`.",
+            max(lost),
+        )
     if shared < adata.n_vars:
         panel = pd.factorize(np.array([row.tobytes() for row in measured], object))[0]
         adata.varm[keys.MEASURED] = measured[np.unique(panel, return_index=True)[1]].T.copy()
@@ -159,9 +181,10 @@ def _record_genes(adata: AnnData, measured: np.ndarray) -> None:
 
 def _join_var(parts: list[AnnData], columns: list[np.ndarray]) -> pd.DataFrame:
     """Each gene as the first slice that has it describes it."""
-    tables, seen = [], 0
+    tables: list[pd.DataFrame] = []
+    seen = 0
     for part, own in zip(parts, columns, strict=True):
-        if (new := own >= seen).any():
+        if (new := own >= seen).any() or not tables:
             tables.append(part.var[new])
             seen += new.sum()
     return _join_tables(tables).set_axis(unique_names(tables[0].index.append([t.index for t in tables[1:]])))

@@ -1,50 +1,80 @@
-"""Which format a path holds, and which files belong to it. Only names are looked at."""
+"""Which format a path holds, and which files belong to it."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from stkit.errors import InputError
+from stkit.io._axes import axes
+from stkit.io._text import first_rows, heading
 
-_TABLE = r"\.(csv|tsv|txt)"
+_TABLE = r"\.(csv|tsv|txt|xlsx)"
 _POSITIONS = rf"tissue_positions?(_list)?~({_TABLE}|\.parquet)"
 # Count files by format, the most preferred first. A name may have a prefix, a suffix at "~", and ".gz".
 _COUNTS = [
-    ("tenx", r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix~\.h5"),
+    ("tenx", r"((filtered|raw)_feature_(bc|cell)|cell_feature)_matrix~\.h5"),
     ("tenx", r"matrix~\.mtx"),
     ("merscope", rf"cell_by_gene~{_TABLE}"),
     ("cosmx", rf"exprmat_file{_TABLE}"),
     ("gem", r"tissue\.gem"),
+    ("gef", r"tissue(cut)?\.gef"),
     ("gem", rf"\.gem({_TABLE})?"),
+    ("gef", r"adjusted\.cellbin\.gef"),
+    ("gef", r"(cellbin\.)?[bc]?(?<=[.bc])gef"),
     ("table", rf"(mappeddgeforr|digital_expression){_TABLE}"),
     ("anndata", r"\.h5ad"),
+    ("loom", r"\.loom"),
     ("tenx", r"\.mtx"),
     ("tenx", r"(?<!molecule_info)(?<!probe_bc_matrix)(?<!feature_slice)\.h5"),
 ]
 _COORDINATES = (
     r"(coor|coords?|coordinates|(bead_?)?locations?(forr)?|positions?(_list)?|selection|spot_data|spatial|xy)"
-    rf"({_TABLE}|\.parquet)"
+    rf"~({_TABLE}|\.parquet)"
 )
+_IMAGES = {
+    "scales": [r"scale_?factors?(_json)?~\.json"],
+    "hires": [r"(tissue_)?hires(_image)?~\.(png|jpe?g)"],
+    "lowres": [r"(tissue_)?lowres(_image)?~\.(png|jpe?g)"],
+}
 _SIDE_FILES = {
     "tenx": {
-        "coordinates": [_POSITIONS, r"cells\.parquet", rf"cells{_TABLE}", _COORDINATES],
-        "scales": [r"scale_?factors?(_json)?~\.json"],
-        "hires": [r"(tissue_)?hires(_image)?~\.(png|jpe?g)"],
+        "coordinates": [
+            rf"(aggr_)?{_POSITIONS}",
+            r"(?<!annotated_)cell_segmentations\.geojson",
+            rf"cells({_TABLE}|\.parquet)",
+            _COORDINATES,
+        ],
+        "libraries": [r"aggregation\.csv"],
         "morphology": [r"(morphology_(focus(_0000)?|mip)|ch0000_dapi)\.ome\.tif"],
-        "lowres": [r"(tissue_)?lowres(_image)?~\.(png|jpe?g)"],
+        **_IMAGES,
     },
     "mtx": {"barcodes": [rf"barcodes~{_TABLE}"], "features": [rf"(features|genes)~{_TABLE}"]},
     "merscope": {"coordinates": [rf"cell_metadata~{_TABLE}"]},
     "cosmx": {"coordinates": [rf"metadata_file{_TABLE}"]},
-    "table": {"coordinates": [_COORDINATES, rf"meta(data)?{_TABLE}"]},
+    "table": {"coordinates": [_COORDINATES], **_IMAGES},
+    "anndata": {"beside": [_COORDINATES]},
 }
-_MATRIX_FOLDER = r"(filtered_feature_bc|cell_feature|raw_feature_bc)_matrix"
+_MATRIX_FOLDER = r"((filtered|raw)_feature_(bc|cell)|cell_feature)_matrix"
 # Words in file names that say what a file is, and not which sample it belongs to
 _GENERIC = re.compile(
-    r"(?<![a-z0-9])(filtered|raw|feature|bc|matrix|spatial|counts?|expr(ession)?|stdata|spots?|tissue|matched|outs)"
+    r"(?<![a-z0-9])(filtered|raw|feature|bc|matrix|cells?|meta(data)?|spatial|counts?|expr(ession)?|stdata|spots?|tissue|matched|outs)"
     r"(?![a-z0-9])|matchedbead|moleculesper|matched$",
     re.IGNORECASE,
 )
+
+
+class Located(NamedTuple):
+    """A format, its files by their role, and the options for reading them."""
+
+    kind: str
+    files: dict[str, Path]
+    bin_size: int | None
+    slice_key: str | None
+    spatial_key: str | None
+    barcode_key: str | None
+    not_genes: list[str]
 
 
 def _prefix(pattern: str, path: Path) -> str | None:
@@ -90,7 +120,11 @@ def default_name(path: Path) -> str:
         name = place.name
         if place == path and not (path.is_dir() and not is_zarr(path)):
             name = found[1] if (found := _counts_prefix(path)) else re.sub(r"(?i)\.\w+(\.gz)?$", "", name)
-        name = re.sub(rf"(?i){_MATRIX_FOLDER}$|^(outs|binned_outputs|square_\d+um|counts?|\.\.)$", "", name)
+        name = re.sub(
+            rf"(?i){_MATRIX_FOLDER}$|^(outs|(binned|segmented)_outputs|feature_expression|square_\d+um|counts?|\.\.)$",
+            "",
+            name,
+        )
         if name := name.strip("_.- "):
             return name
     return "slice"
@@ -107,9 +141,15 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
     kind, prefix = _counts_prefix(counts) or ("table", _prefix(_TABLE, counts))
     if prefix is None:
         raise InputError(
-            f"{path} is of a type that stkit does not read. Unpack archives, save workbooks as 'CSV UTF-8', "
-            "and convert GEF to GEM and R objects to h5ad."
+            f"{path} is of a type that stkit does not read. Unpack archives, save old workbooks as xlsx or "
+            "'CSV UTF-8', and convert R objects to h5ad."
         )
+    if (
+        kind == "table"
+        and heading(_header(counts), "(mid|umi)counts?")
+        and heading(_header(counts), "geneid")
+    ):
+        kind = "gem"
     nested = _prefix(_MATRIX_FOLDER, counts.parent) is not None
     home = counts.absolute().parent.parent if nested else counts.parent
     sample = _owner(counts, prefix)
@@ -117,8 +157,9 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
     rivals = {_owner(file, found[1]) for file, found in neighbours if found and found[0] == kind}
     files = {"counts": counts}
     near = _listing(home, "spatial|morphology_focus")
-    if home.absolute().parent.name == "binned_outputs":  # Visium HD keeps one set of images for all bins
-        near += sorted(home.absolute().parents[1].glob("spatial/*.png"))
+    for outputs in (home.absolute(), home.absolute().parent):  # Visium HD keeps one set of images for all
+        if outputs.name in ("binned_outputs", "segmented_outputs"):
+            near += sorted(outputs.parent.glob("spatial/*.png"))
     searches = [(kind, near)]
     if _prefix(r"\.mtx", counts) is not None:
         searches.append(("mtx", sorted(counts.parent.iterdir())))
@@ -132,15 +173,60 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
             elif group == "mtx":
                 raise InputError(f"{counts} has no {role}.tsv beside it. Put that file in its folder.")
     files |= given
+    if (
+        "coordinates" not in files
+        and kind in ("table", "tenx")
+        and (file := _by_header(counts, sample, near))
+    ):
+        files["coordinates"] = file
+    for folder in sorted(home.glob("spatial/*/")) if "libraries" in files else ():
+        for role, (pattern,) in _IMAGES.items():
+            files |= {f"{folder.name}/{role}": f for f in folder.iterdir() if _prefix(pattern, f) is not None}
     if "coordinates" not in files and kind in ("tenx", "merscope", "cosmx"):
         usual = {"merscope": "cell_metadata", "cosmx": "metadata_file"}.get(kind, "tissue_positions or cells")
+        usual = "cell_segmentations.geojson" if "feature_cell" in str(counts) else usual
         raise InputError(
             f"{counts} has no table of positions beside it ({usual}). "
             "Put that file there, unpacked and with the same prefix, or name it as `coordinates`."
         )
-    if "hires" in files:
-        files.pop("lowres", None)
-    return kind, files
+    unused = [role.replace("hires", "lowres") for role in files if role.endswith("hires")]
+    return kind, {role: file for role, file in files.items() if role not in unused}
+
+
+def _header(path: Path) -> list[str]:
+    with suppress(InputError):
+        if _prefix(rf"{_TABLE}|\.parquet", path) is not None:
+            return first_rows(path)[0]
+    return []
+
+
+def _by_header(counts: Path, sample: str, listing: list[Path]) -> Path | None:
+    """The one table with x and y whose name allows it to be this sample's, if the counts have none."""
+    if axes(_header(counts)):
+        return None
+    tables = [
+        file for file in listing if _prefix(rf"{_TABLE}|\.parquet", file) is not None and file != counts
+    ]
+    stems = {
+        file: _sample(_prefix(_COORDINATES, file) or re.sub(r"(\.\w+)+$", "", file.name)) for file in tables
+    }
+    # well01_spatial goes with well01raw, but s1_spatial not with s10.
+    owned = [file for file, stem in stems.items() if stem and re.match(rf"{re.escape(stem)}(?!\d)", sample)]
+    owned = [file for file in owned if sample == stems[file] or stems[file] not in _samples(tables)]
+    if not owned and len(tables) < 6 and all(axes(head := _header(file)) or len(head) < 4 for file in tables):
+        named = {file: _prefix(_COORDINATES, file) for file in tables}
+        owned = [
+            f
+            for f in tables
+            if not _sample(named[f] or "")
+            and re.findall(r"\d+", stems[f]) in ([], re.findall(r"\d+", sample))
+        ]
+    placed = [file for file in owned if axes(_header(file))]
+    return placed[0] if len(placed) == 1 else None
+
+
+def _samples(tables: list[Path]) -> set[str]:
+    return {_sample(_prefix(_TABLE, file) or "") for file in tables if _prefix(_COORDINATES, file) is None}
 
 
 def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lone: bool) -> Path | None:
@@ -161,7 +247,7 @@ def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lo
 
 def _counts_in(folder: Path, bin_size: int | None) -> Path:
     """The count file of a folder that holds one sample."""
-    for inner in ("outs", "binned_outputs", "feature_expression", "04.tissuecut"):
+    for inner in ("outs", "binned_outputs", "segmented_outputs", "feature_expression", "04.tissuecut"):
         if (folder / inner).is_dir():
             folder = folder / inner
     bins = {
@@ -175,14 +261,19 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
     listing = _listing(folder, _MATRIX_FOLDER)
     found: list[Path] = []
     for files in (
-        [file for file in listing if "raw_feature_bc" not in str(file.relative_to(folder))],
+        [file for file in listing if "raw_feature_" not in str(file.relative_to(folder))],
         listing,
     ):
         for _, pattern in _COUNTS[: None if files is listing else 2]:
             found = found or [file for file in files if _prefix(pattern, file) is not None]
     sides = [pattern for roles in _SIDE_FILES.values() for patterns in roles.values() for pattern in patterns]
     tables = (file for file in listing if _prefix(_TABLE, file) is not None)
-    found = found or [file for file in tables if all(_prefix(side, file) is None for side in sides)]
+    if not found:
+        found = [file for file in tables if all(_prefix(side, file) is None for side in sides)]
+        headers = {file: _header(file) for file in found}  # positions and labels are not counts
+        found = [
+            file for file, head in headers.items() if not (axes(head) or heading(head, "labels?"))
+        ] or found
     if len({_owner(file, (_counts_prefix(file) or ("", file.name))[1]) for file in found}) > 1:
         raise InputError(
             f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file."

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +94,19 @@ def file_hash(path: Path) -> str:
     """SHA-256 of a file."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def input_hash(path: Path) -> str:
+    """`file_hash`, remembered until the file changes."""
+    status = path.stat()
+    if time.time() - status.st_ctime < 0.05:  # another write could still get the same time stamp
+        return file_hash(path)
+    return _remembered_hash(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=20_000)
+def _remembered_hash(path: Path, *_: int) -> str:
+    return file_hash(path)
 
 
 def results_file(folder: PathLike) -> Path:

@@ -1,16 +1,18 @@
-"""Delimited text, as vendors, R and spreadsheets write it."""
+"""Tables, as vendors, R and spreadsheets write them."""
 
 import csv
 import gzip
 import logging
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from io import TextIOWrapper
+from io import StringIO, TextIOWrapper
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import numpy as np
@@ -24,12 +26,9 @@ PathLike = str | os.PathLike[str]
 logger = logging.getLogger("stkit")
 
 MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
-# Column names, after `plain`, that hold names and not measurements
-NAME_COLUMN = re.compile(
-    r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
-)
 _BLANK = ' \t\n,;"'
 _TYPESET = str.maketrans("−", "-", "\xa0\u202f")  # a minus sign, and spaces between thousands
+_GROUPED = r"-?[1-9]\d{0,2}[.,]\d{3}"
 _BLOCK = 1_000_000  # fields held as text at a time
 
 
@@ -53,8 +52,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     except Exception as error:  # each parser has its own, from EOFError to SyntaxError
         cause = " ".join(str(error).split())[:200]
         raise InputError(
-            f"{path} cannot be read as {kind}: {cause}. It may be truncated or of another type; "
-            "download or export it again."
+            f"{path} cannot be read as {kind}: {cause}. Check its type, or export it again."
         ) from error
 
 
@@ -63,15 +61,48 @@ def open_bytes(path: Path) -> Any:
 
 
 def open_text(path: Path) -> IO[str]:
-    return TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+    """A file's text. A workbook gives its first sheet of several columns, as CSV."""
+    if ".xlsx" not in path.name.lower():
+        return TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+    with open_bytes(path) as stream:
+        sheets = pd.read_excel(
+            stream, None, engine="openpyxl", header=None, dtype=str, keep_default_na=False, na_values=""
+        )
+    filled = {name: sheet.dropna(axis=1, how="all") for name, sheet in sheets.items()}
+    tables = [name for name, sheet in filled.items() if sheet.shape[1] > 1] or list(filled)[:1]
+    if len(tables) > 1:
+        logger.warning("%s: only the sheet %r is read, and not %s.", path, tables[0], tables[1:])
+    return StringIO(filled[tables[0]].to_csv(header=False, index=False, lineterminator="\n"))
+
+
+@contextmanager
+def unzipped(path: Path) -> Iterator[Path]:
+    """A path that HDF5 can open: GEO gzips such files too."""
+    if path.suffix.lower() != ".gz":
+        yield path
+        return
+    with TemporaryDirectory() as folder:
+        readable = Path(folder, path.stem)
+        with reading(path, "a gzip file"), open_bytes(path) as source, readable.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+        yield readable
 
 
 def plain(name: object) -> str:
-    """A column name without case, spaces or punctuation."""
+    """A heading without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
-def _is_number(text: str) -> bool:
+def heading(headings: Iterable[Any], pattern: str) -> Any:
+    """The first heading whose `plain` form matches `pattern`, or None."""
+    return next((name for name in headings if re.fullmatch(pattern, plain(name))), None)
+
+
+def examples(names: pd.Index | pd.Series | list[str], most: int = 2) -> str:
+    return ", ".join(repr(str(name)) for name in islice(names, most))
+
+
+def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"[-+−]?[\d.,\xa0]*\d\.?([eE][-+]?\d+)?", text))
 
 
@@ -100,26 +131,36 @@ def _start(stream: IO[str], path: Path) -> tuple[str, int, list[str], list[list[
     return separator, skipped, lines[skipped:], rows
 
 
-def read_table(
-    path: Path, kind: str, *, known: Container[str] = (), keep: re.Pattern | None = None, ragged: bool = False
-) -> pd.DataFrame:
-    """A table as text, indexed by line number, with `plain` column names, or numbers if it has no header.
+def first_rows(path: Path) -> list[list[str]]:
+    """A table's header and first few rows."""
+    with reading(path, "a table"):
+        if ".parquet" in path.suffixes:
+            from pyarrow.parquet import read_schema
 
-    A first row that holds a number or a `known` name is data. `keep` limits a wide table to the matching
-    columns, and `ragged` allows rows to stop early.
+            with open_bytes(path) as stream:
+                return [read_schema(stream).names]
+        with open_text(path) as stream:
+            return _start(stream, path)[3]
+
+
+def read_table(
+    path: Path, kind: str, *, known: Container[str] = (), keep: Container[str] = (), ragged: bool = False
+) -> pd.DataFrame:
+    """A table as text, indexed by line number. Without a header, its columns are numbered.
+
+    A first row that holds a number or a `known` name is data. `keep` limits the table to those headings, and
+    `ragged` allows rows to stop early.
     """
     with reading(path, kind):
         if ".parquet" in path.suffixes:
             with open_bytes(path) as stream:
                 table = pd.read_parquet(stream)
-            return (table.reset_index() if table.index.name else table).rename(columns=plain)
+            return table.reset_index() if table.index.name else table
         with open_text(path) as stream:
             separator, skipped, top, (first, *_) = _start(stream, path)
-            headed = not first[0] or not any(_is_number(cell) or cell in known for cell in first)
-            names: list[Any] = [plain(cell) for cell in first] if headed else list(range(len(first)))
-            wanted = list(range(len(names)))
-            if keep and headed and len(names) > 8:
-                wanted = sorted({0, *(names.index(name) for name in names if keep.fullmatch(name))})
+            headed = not first[0] or not any(is_number(cell) or cell in known for cell in first)
+            names: list[Any] = first if headed else list(range(len(first)))
+            wanted = [n for n, name in enumerate(names) if not keep or name in keep]
             reader: Any = _split(chain(top[headed:], stream), separator)
             lines, cells = [], []
             for row in reader:
@@ -133,24 +174,32 @@ def read_table(
                 cells += [row[n].strip() for n in wanted]
     if not lines:
         raise InputError(f"{path} has a header but no rows. Export it again.")
-    table = pd.DataFrame(np.array(cells, object).reshape(len(lines), -1), lines, [names[n] for n in wanted])
-    table = table.loc[:, [bool(name and headed) or any(column) for name, column in table.items()]]
-    for twice in filter(None, table.columns[table.columns.duplicated()]):
-        raise InputError(f"{path} has two columns named {twice!r}. Rename or remove one.")
-    table = table.loc[:, ~table.columns.duplicated()]
+    table = _frame(np.array(cells, object).reshape(len(lines), -1), lines, [names[n] for n in wanted], path)
     table.attrs["separator"] = separator
     return table
 
 
+def _frame(cells: np.ndarray, lines: Any, headings: list[Any], path: Path) -> pd.DataFrame:
+    """Text without the columns that are empty and unnamed."""
+    used = [bool(isinstance(name, str) and name) or any(cells[:, n]) for n, name in enumerate(headings)]
+    table = pd.DataFrame(cells, lines, pd.Index(headings, object), object).loc[:, used]
+    for twice in filter(None, table.columns[table.columns.duplicated()]):
+        raise InputError(f"{path} has two columns named {twice!r}. Rename or remove one.")
+    return table.loc[:, ~table.columns.duplicated()]
+
+
 def _ragged(path: Path, line: int, found: int, expected: int) -> InputError:
     return InputError(
-        f"{path}, line {line}, has {found} fields where {expected} are expected. The file is truncated, or a "
-        "value holds the separator without quotes. Export it again."
+        f"{path}, line {line}, has {found} fields where {expected} are expected. Complete the row, and put "
+        "quotes around values that hold the separator."
     )
 
 
-def numbers(text: pd.Series, path: Path, separator: str | None, *, gaps: bool = True) -> np.ndarray:
-    """Text indexed by line number as floats, NaN in gaps. A decimal comma is read where it is unambiguous."""
+def numbers(text: pd.Series, path: Path, separator: str | None, *, counts: bool = False) -> np.ndarray:
+    """Text indexed by line number as floats. A decimal comma is read where it is unambiguous.
+
+    Gaps are NaN, but `counts` may have none.
+    """
     if pd.api.types.is_numeric_dtype(text):
         return text.to_numpy(float)
 
@@ -159,63 +208,61 @@ def numbers(text: pd.Series, path: Path, separator: str | None, *, gaps: bool = 
             at = np.argmax(wrong)
             raise InputError(f"{path}, line {text.index[at]}: {text.iloc[at]!r} {cause}.")
 
-    values = text.mask(text.isin(MISSING), "nan")
+    values = text.astype(object).mask(text.isin(MISSING) | text.isna(), "nan").astype(str).astype(object)
     joined = "".join(values)
-    if "," in joined or (separator == ";" and "." in joined):
+    if "," in joined or ((separator == ";" or counts) and "." in joined):
         comma, point = values.str.contains(",", regex=False), values.str.contains(".", regex=False)
-        grouped = values.str.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}")
-        doubt = values.str.fullmatch(r"\d{3}").any() or not gaps or (comma.any() and separator != ";")
+        doubt = counts or values.str.fullmatch(r"\d{3}").any() or (comma.any() and separator != ";")
         if values.str.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+").any():
             values = values.str.replace(r",(?=\d{3})", "", regex=True)
         elif values.str.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+").any():
             values = values.str.replace(r"\.(?=\d{3})", "", regex=True)
-        elif (comma.any() and point.any()) or (doubt and (grouped == (comma | point)).all()):
+        elif (comma.any() and point.any()) or (
+            doubt and (values.str.fullmatch(_GROUPED) == (comma | point)).all()
+        ):
             refuse(comma | point, "may hold a thousands separator. Write numbers without one, like 1234.5")
         values = values.str.replace(",", ".")
     try:
         result = values.to_numpy(float)
     except ValueError:
         result = pd.to_numeric(values.str.translate(_TYPESET), errors="coerce").to_numpy(float)
-    refuse(~np.isfinite(result) & ~(gaps & (values == "nan")), "is not a finite number. Correct it")
+    refuse(~np.isfinite(result) & (counts | (values != "nan")), "is not a finite number. Correct it")
     return result
 
 
 def read_matrix(
-    path: Path, notes: Callable[[Container[str]], list[str]]
-) -> tuple[sparse.csr_matrix, pd.Index, pd.DataFrame]:
-    """A table of numbers, a block at a time: its values, their headings, and its text columns.
+    path: Path, as_text: Callable[[list[str]], Container[str]]
+) -> tuple[sparse.csr_matrix, list[str], np.ndarray, pd.DataFrame]:
+    """A wide table, a block at a time: its numbers, all headings, which of them are text, and that text.
 
-    A first column of names is text, and so are the columns that `notes` picks from the `plain` headings.
+    The first column is text, and so are those that start with words and those that `as_text` picks.
     """
     with reading(path, "a count table"), open_text(path) as stream:
         separator, skipped, top, (head, *sample) = _start(stream, path)
         if not sample:
             raise InputError(f"{path} has a header but no rows. Export it again.")
         check_size(str(path), spots=len(head))
-        names = [plain(name) for name in head]
-        picked = {"", *notes(set(names))}
 
-        def holds_text(n: int) -> bool:
-            words = (not _is_number(row[n]) for row in sample if n < len(row) and row[n] not in MISSING)
-            if n == 0:
-                return bool(NAME_COLUMN.fullmatch(names[0])) or any(words)
+        def holds_words(n: int) -> bool:
+            words = (not is_number(row[n]) for row in sample if n < len(row) and row[n] not in MISSING)
             return next(words, False) and all(words)
 
-        is_text = np.array([name in picked or holds_text(n) for n, name in enumerate(names)])
-        headings = pd.Index(head, dtype=object)[~is_text]
-        if headings.empty or (headings.has_duplicates and all(map(_is_number, headings))):
-            raise InputError(f"{path} is not a count table. It needs one row of names, and numbers below it.")
-        lines = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(_BLANK))
-        blocks, texts, stored = [], [], 0
-        while block := dict(islice(lines, max(1, _BLOCK // len(head)))):
+        picked = as_text(head)
+        is_text = np.array(
+            [not n or not name or name in picked or holds_words(n) for n, name in enumerate(head)]
+        )
+        rest = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(_BLANK))
+        blocks, texts, lines, stored = [], [], [], 0
+        while block := dict(islice(rest, max(1, _BLOCK // len(head)))):
             values, text = _parse_block(block, is_text, separator, path)
             blocks.append(values)
             texts.append(text)
+            lines += block
             stored += values.nnz
-            check_size(str(path), spots=sum(map(len, texts)), nonzeros=stored)
-        table = pd.DataFrame(np.vstack(texts), columns=np.array(names)[is_text].tolist())
-        table = table.loc[:, ~table.columns.duplicated()].map(lambda cell: cell.strip(' "'))
-        return sparse.vstack(blocks, format="csr"), headings, table
+            check_size(str(path), spots=len(lines), nonzeros=stored)
+        notes = _frame(np.vstack(texts), lines, [head[n] for n in np.flatnonzero(is_text)], path)
+        notes.attrs["separator"] = separator
+        return sparse.vstack(blocks, format="csr"), head, is_text, notes
 
 
 def _parse_block(
@@ -238,13 +285,14 @@ def _parse_block(
     digits, values = compute.ascii_trim(fields.take(at), ' "'), np.array([np.nan])
     with suppress(ValueError):
         values = digits.cast(pyarrow.float32()).to_numpy(zero_copy_only=False, writable=True)
-    if not np.isfinite(values).all() or (separator == ";" and (values % 1).any()):
+    pointed = digits.filter(compute.match_substring(digits, "."))
+    maybe_thousands = all(re.fullmatch(_GROUPED, text) for text in pointed[:100].to_pylist()) and len(pointed)
+    if maybe_thousands or not np.isfinite(values).all():
         # The slow way reads decimal commas, and otherwise names the place.
-        values = numbers(digits.to_pandas().set_axis(lines[at // width]), path, separator, gaps=False)
+        values = numbers(digits.to_pandas().set_axis(lines[at // width]), path, separator, counts=True)
     starts, columns = np.searchsorted(at, np.arange(len(rows) + 1) * width), np.cumsum(~is_text) - 1
-    matrix = sparse.csr_matrix(
-        (values, columns[at % width], starts), (len(rows), columns[-1] + 1), np.float32
-    )
+    shape = len(rows), columns[-1] + 1
+    matrix = sparse.csr_matrix((values, columns[at % width], starts), shape, np.float32)
     matrix.eliminate_zeros()
-    text = fields.take(np.flatnonzero(np.tile(is_text, len(rows))))
+    text = compute.ascii_trim(fields.take(np.flatnonzero(np.tile(is_text, len(rows)))), ' "')
     return matrix.copy(), text.to_numpy(zero_copy_only=False).reshape(len(rows), is_text.sum())

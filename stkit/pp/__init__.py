@@ -4,6 +4,7 @@ from stkit._core.rows import log_normalize
 from stkit.pp._counts import counts, find_counts
 from stkit.pp._genes import match_genes, shared_genes
 from stkit.pp._quality import filter_genes, filter_spots, pieces, quality, split_pieces
+from stkit.pp._sections import sections
 
 __all__ = [
     "counts",
@@ -14,6 +15,7 @@ __all__ = [
     "match_genes",
     "pieces",
     "quality",
+    "sections",
     "shared_genes",
     "split_pieces",
 ]

@@ -23,11 +23,14 @@ def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SL
             adata = found
         elif found.var_names.is_unique and adata.var_names.isin(found.var_names).all():
             adata = found[:, adata.var_names]
-    values = _access.matrix(adata, layer, slice_key)
+    values = adata.X if layer is None else _access.lookup(adata.layers, layer, "layers")
+    negative = False
+    if not _is_ready(values):
+        values = _access.matrix(adata, layer, slice_key)
+        negative = values.nnz and values.data.min() < 0
     flagged = layer is None and "log1p" in adata.uns
     groups = {f" of slice {name!r}": rows for name, rows in _access.slice_rows(adata, slice_key).items()}
     everything = {"": np.arange(adata.n_obs)}
-    negative = values.nnz and values.data.min() < 0
     for place, rows in ((groups if slice_key in adata.obs else {}) | everything).items():
         if negative:
             fault = "has negative values, so it was scaled" if values[rows].min() < 0 else None
@@ -41,11 +44,21 @@ def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SL
     return values
 
 
+def _is_ready(values: Any) -> bool:
+    """Whether `values` is canonical float32 CSR, finite and not negative. It takes one pass and no copy."""
+    if not isinstance(values, sparse.csr_matrix) or values.dtype != np.float32 or not values.nnz:
+        return False
+    # As unsigned integers, negative and missing values all sort after infinity.
+    infinity = np.float32(np.inf).view(np.uint32)
+    return values.has_canonical_format and values.data.view(np.uint32).max() < infinity
+
+
 def find_counts(adata: AnnData) -> AnnData:
     """`adata` itself if X holds its best counts, else a new object with a counts layer or `raw` as X."""
     options = [(adata.layers[name], adata.var) for name in adata.layers if str(name).lower() in _COUNT_LAYERS]
     if adata.raw is not None:
-        options.append((adata.raw.X, adata.raw.var))
+        var = adata.raw.var  # from SeuratDisk, its names arrive as a column
+        options.append((adata.raw.X, var.set_index("_index").rename_axis(None) if "_index" in var else var))
     if not options:
         return adata
     rows = _spread(np.arange(adata.n_obs))

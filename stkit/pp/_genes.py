@@ -33,10 +33,17 @@ def match_genes(tables: Sequence[pd.DataFrame], *, names: Sequence[str]) -> list
     return [pd.Index(columns).get_indexer(shared) for columns in places]
 
 
-def union_columns(tables: Sequence[pd.DataFrame], names: Sequence[str]) -> list[np.ndarray]:
+def union_columns(
+    tables: Sequence[pd.DataFrame], names: Sequence[str], *, allow_disjoint: bool = False
+) -> list[np.ndarray]:
     """For each `var` table, its genes' places in the union of all, which is in order of first appearance."""
     if all(table.index.equals(tables[0].index) for table in tables):
         return [np.arange(len(table)) for table in tables]
+    for name, table in zip(names, tables, strict=True):
+        if is_row_numbers(table.index) and not (allow_disjoint or symbol_column(table)):
+            raise InputError(
+                f"The genes of {name} are numbered, so they cannot be matched. Give it gene names."
+            )
     spellings = [_spellings(table) for table in tables]
     # A slice that has both IDs and symbols links those that have only one of them.
     hub = int(np.argmax([(spelling != "").any(axis=1).sum() for spelling in spellings]))
@@ -49,7 +56,7 @@ def union_columns(tables: Sequence[pd.DataFrame], names: Sequence[str]) -> list[
         union = np.hstack([union, spelling[:, new]])
         places.append(columns)
         shared = np.intersect1d(shared, columns)
-        if not len(shared):
+        if not (len(shared) or allow_disjoint):
             some, others = (", ".join(map(str, tables[i].index[:3])) for i in (hub, number))
             raise InputError(
                 f"No gene is shared by all slices: {names[hub]} has {some}, and {names[number]} has "
@@ -62,6 +69,13 @@ def union_columns(tables: Sequence[pd.DataFrame], names: Sequence[str]) -> list[
 def symbol_column(var: pd.DataFrame) -> str | None:
     """The column of `var` that holds gene symbols, if there is one."""
     return next((name for name in var if _SYMBOL_COLUMN.fullmatch(str(name))), None)
+
+
+def is_row_numbers(names: pd.Index | pd.Series) -> bool:
+    """Whether the names only count up from 0 or 1, as pandas and R name rows."""
+    return len(names) > 0 and any(
+        all(str(name) == str(n) for n, name in enumerate(names, start)) for start in (0, 1)
+    )
 
 
 def _spellings(var: pd.DataFrame) -> np.ndarray:

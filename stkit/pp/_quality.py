@@ -14,7 +14,9 @@ from stkit.pp._counts import counts
 
 def _depth(values: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
     """Counts and detected genes of each spot."""
-    return np.asarray(values.sum(axis=1)).ravel(), values.count_nonzero(axis=1)
+    stored_zeros = values.nnz and values.data.min() == 0
+    genes = values.count_nonzero(axis=1) if stored_zeros else np.diff(values.indptr)
+    return np.asarray(values.sum(axis=1)).ravel(), genes
 
 
 def filter_spots(

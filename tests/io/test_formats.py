@@ -126,7 +126,7 @@ def test_cosmx_fields_of_view(tmp_path, write):
     write("S_metadata_file.csv.gz", header + rows)
     write("S_fov_positions_file.csv", "fov,x_global_px,y_global_px\n1,0,0\n")
     adata = io.read_slice(tmp_path)
-    assert_slice(adata, [[1, 0], [0, 2]], [[5, 5], [4005, 5]])
+    assert_slice(adata, [[1, 0], [0, 2]], [[5, -5], [4005, -5]])
     assert_allclose(adata.obs["um_per_unit"], 0.12)
     assert adata.uns["stkit"]["inputs"]["without_position"].item() == 0
 
@@ -142,7 +142,7 @@ def test_gem_bins(tmp_path, write, name):
 
 
 def test_gem_cells_and_given_bins(write):
-    rows = "A\t0\t0\t1\t7\nA\t2\t4\t2\t7\nA\t9\t9\t5\t0\n"
+    rows = "A\t0\t0\t1\t7\nA\t2\t4\t2\t7\nA\t9\t9\t5\t0\nA\t90\t9\t5\t0\n"
     assert_slice(io.read_slice(write("c.gem", "geneID\tx\ty\tUMICount\tCellID\n" + rows)), [[3]], [[1, 2]])
     for step in (1, 20):
         binned = write("b.gem", f"#BinSize=20\ngeneID\tx\ty\tMIDCount\nA\t0\t0\t1\nA\t{step}\t0\t2\n")
@@ -179,6 +179,7 @@ def test_positions_of_other_programs(tmp_path, make_slice, place):
     if place == "obs":
         adata.obs[["x", "y"]] = xy
     else:
+        adata.obs["fov"] = (xy[:, 0] // 10).astype(int)
         adata.obsm.update({place: xy} | ({} if place == "X_spatial" else {"spatial": xy % 10}))
     adata.write_h5ad(tmp_path / "a.h5ad")
     assert_allclose(io.read_slice(tmp_path / "a.h5ad").obsm["spatial"], xy)
@@ -219,6 +220,6 @@ def test_each_damaged_file_is_named(tmp_path, visium, write, make_slice, damage)
 def test_wrong_kinds_of_path(tmp_path, write):
     (tmp_path / "folder").mkdir()
     causes = {tmp_path / "gone.h5ad": "does not exist", tmp_path / "folder": "no count file"}
-    for path, cause in (causes | {write("a.xlsx", "PK"): "CSV UTF-8"}).items():
+    for path, cause in (causes | {write("a.xls", "PK"): "CSV UTF-8"}).items():
         with pytest.raises(InputError, match=f"{path.name}.*{cause}"):
             io.read_slice(path)

@@ -78,7 +78,7 @@ def test_cosmx(data_dir):
         table.index = [f"{cell}_{fov}" for cell, fov in zip(table["cell_ID"], table["fov"], strict=True)]
     adata = io.read_slice(folder)
     assert adata.shape == (27, 950)
-    assert_tables(adata, counts, cells[["CenterX_global_px", "CenterY_global_px"]])
+    assert_tables(adata, counts, cells[["CenterX_global_px", "CenterY_global_px"]] * [1, -1])
 
 
 def test_slide_seq(data_dir):

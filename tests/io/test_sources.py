@@ -25,7 +25,7 @@ def test_default_names(tmp_path, write, visium):
 
 def test_options_and_record(write):
     paths = [write("s10.csv", TABLE), write("s2.csv", ",B,C\n5x5,7,8\n")]
-    adata = io.read_slices(paths, z=[0, 10], um_per_unit=200)
+    adata = io.read_slices(paths, z=[0, 10], um_per_unit=200, min_slices=1)
     assert adata.to_df().to_dict("list") == {"A": [1, 3, 0], "B": [2, 4, 7], "C": [0, 0, 8]}
     assert list(adata.obs["slice"].cat.categories) == ["s10", "s2"]
     assert (list(adata.obs["slice_z"]), set(adata.obs["um_per_unit"])) == ([0, 0, 10], {200})
@@ -34,9 +34,9 @@ def test_options_and_record(write):
         "s10",
         "s10.csv",
         hashlib.sha256(TABLE.encode()).hexdigest(),
-        0,
+        *(0, 0, 0),
     ]
-    assert record["genes"].to_numpy().tolist() == [["s10", 2, 1, 1], ["s2", 2, 1, 1]]
+    assert record["genes"].to_numpy().tolist() == [["s10", 2, 0, 1, 1], ["s2", 2, 0, 1, 1]]
     for options in ({"z": [0]}, {"names": ["a", "a"]}, {"um_per_unit": -1}, {"bin_size": 2.5}):
         with pytest.raises(InputError, match=next(iter(options)).removesuffix("s")):
             io.read_slices(paths, **options)

@@ -1,0 +1,61 @@
+"""Which columns of a table are x and y, and in what unit."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from stkit.errors import InputError
+from stkit.io._text import examples, numbers, plain
+
+_UNITS = {r"[uμ]m|microns?|micromet(er|re)s?": 1.0, "mm": 1000.0}
+# What a position's heading says besides its axis
+_WORDS = "cent(er|re|roid)|global|local|slide|pos(ition)?|coord(inate)?|loc(ation)?|spatial|image|array|cell"
+_WORDS += "|spot|new|adj(usted)?|raw|min|max|pixel|pxl?|infullres|in|s|" + "|".join(_UNITS)
+_AXIS = re.compile(rf"({_WORDS})*?(?P<axis>xx?|col|yy?|row|zz?|(?<=spatial)[123])({_WORDS})*")
+_Y = {"x": "y", "xx": "yy", "col": "row", "1": "2"}
+# Of several pairs, the first of these wins: an image's pixels, the slide's frame, centres, and so on.
+_PREFERRED = ["fullres|image", "global", "slide", "cent|new|adj", "^x$", "^(?!.*(pixel|px|col))", ""]
+
+
+def is_axis(name: object) -> bool:
+    return bool(_AXIS.fullmatch(plain(name)))
+
+
+def axes(headings: Iterable[Any], spatial_key: str | None = None) -> list[Any]:
+    """The headings of x and y, or none. They differ in the axis alone. `spatial_key` names them, as 'u,v'."""
+    given = {plain(name): name for name in headings}
+    if spatial_key:
+        named = [given[name] for name in map(plain, spatial_key.split(",")) if name in given]
+        return named if len(named) == 2 else []
+    pairs = {}
+    for name in given:
+        if (found := _AXIS.fullmatch(name)) and found["axis"] in _Y and not re.search("min|max|array", name):
+            y = name[: found.start("axis")] + _Y[found["axis"]] + name[found.end("axis") :]
+            pairs |= {name: [given[name], given[y]]} if y in given else {}
+    whole_slice = [name for name in pairs if "local" not in name]
+    return next((pairs[name] for kind in _PREFERRED for name in whole_slice if re.search(kind, name)), [])
+
+
+def um_per_unit(name: object) -> float:
+    """Micrometres in the unit that a heading ends with, or NaN."""
+    return next((size for unit, size in _UNITS.items() if re.search(f"({unit})$", plain(name))), np.nan)
+
+
+def xy_of(table: pd.DataFrame, columns: list[Any], path: Path) -> np.ndarray:
+    return np.column_stack([numbers(table[axis], path, table.attrs.get("separator")) for axis in columns])
+
+
+def xy_in_names(names: pd.Index) -> np.ndarray:
+    """Positions from names like 10x13, and NaN for other names."""
+    return names.str.extract(r"(?i)(?:^X?|_)(\d+\.?\d*)x(\d+\.?\d*)$").to_numpy(float)
+
+
+def no_axes(path: Path, headings: Iterable[Any]) -> InputError:
+    return InputError(
+        f"{path} has no columns for x and y among {examples(list(headings), 8)}. "
+        "Head them x and y, or name them as `spatial_key`, like 'u,v'."
+    )
