@@ -42,8 +42,8 @@ class Slices:
             self._nonzeros += side.X.nnz
             side.X = io.placeholder(side)
             hollow[source.name] = side
-        self.adata, self.quality = io.combine(hollow), pd.concat(quality, ignore_index=True)
-        self.content, self._columns = fingerprint(content), io.gene_columns(hollow)
+        self.adata, self.quality = io.combine(hollow, min_slices=2), pd.concat(quality, ignore_index=True)
+        self.content, self._columns = fingerprint(content), io.gene_columns(hollow, min_slices=2)
         del self.adata.X
 
     def check_memory(self) -> None:
