@@ -16,12 +16,15 @@ from ._genes import dotplot as dotplot
 from ._genes import violins as violins
 from ._glossary import GLOSSARY as GLOSSARY
 from ._glossary import explain as explain
+from ._measures import compare_composition as compare_composition
+from ._measures import trends as trends
 from ._pair import Pair as Pair
 from ._pair import plan as plan
 from ._print import save as save
 from ._print import to_bytes as to_bytes
 from ._results import Results as Results
 from ._results import read_scores as read_scores
+from ._stack import save_mesh as save_mesh
 from ._stack import stack as stack
 from ._style import grid as grid
 from ._style import sample as sample

@@ -9,6 +9,7 @@ from anndata import AnnData
 from scipy.sparse.csgraph import depth_first_order
 
 from stkit import _access, keys
+from stkit.errors import InputError
 from stkit.pl._colors import DOMAINS, INK, Colors, Key, colors_of, palette
 from stkit.pl._style import finish, grid, labels, shorten, style, ticks
 
@@ -29,20 +30,33 @@ def bars(
 
     Panels reach to 1, or to their largest value, or with `shared` to the table's. stkit's own bar stands out.
     """
+    # One plot holds all the panels: as plots of `hv.Bars`, eight took 0.8 s to render, against 0.15 s.
     table = table.dropna(subset=values).astype({names: str})
-    order, panels = list(table[names].unique()), list[hv.Overlay]()
-    for title, own in table.groupby(by, sort=False, observed=True) if by else [(values, table)]:
-        means, span = own.groupby(names, sort=False)[values].mean(), (table if shared else own)[values]
-        at, ends = np.array([order.index(name) for name in means.index]), means.to_numpy(float)
-        shades = [DOMAINS[0] if name == "stkit" or "stkit" not in order else _OTHERS for name in means.index]
-        boxes = hv.Rectangles((0 * ends, at - 0.36, ends, at + 0.36, shades), vdims="shade")
-        figures = [f" {end:,.0f}" if abs(end) >= 100 else f" {end:.3g}" for end in ends]
-        layers = style(boxes, color="shade", line_color=None) * labels(ends.clip(0), at, figures, "left")
-        axes: dict[str, Any] = {"xaxis": None, "xlim": (min(0, 1.3 * span.min()), 1.3 * max(1, span.max()))}
-        axes |= {"yaxis": None if len(panels) % _COLUMNS else "left", "ylim": (len(order) - 0.4, -0.6)}
-        size = width, 24 * len(order) + 6
-        panels.append(finish(layers, str(title), size, yticks=ticks(order), ylabel="", **axes))
-    return grid(panels, _COLUMNS)
+    order = pd.Index(table[names].unique())
+    panels = dict(list(table.groupby(by, sort=False, observed=True))) if by else {values: table}
+    boxes, words, rows = [], [], {}
+    for number, (title, own) in enumerate(zip(shorten(panels, width // 6), panels.values(), strict=True)):
+        left, top = number % _COLUMNS, number // _COLUMNS * (len(order) + 1.5)
+        span = (table if shared else own)[values]
+        low, high = min(0, span.min()), max(1, span.max())
+        words.append((left, top - 1, title))
+        rows |= {top + place: name for place, name in ticks(order)}
+        for name, mean in own.groupby(names, sort=False)[values].mean().items():
+            y, (start, end) = (
+                top + order.get_loc(name),
+                left + 0.74 * (np.array([0, mean]) - low) / (high - low),
+            )
+            shade = DOMAINS[0] if name == "stkit" or "stkit" not in order else _OTHERS
+            boxes.append((start, y - 0.36, end, y + 0.36, shade))
+            words.append((max(start, end), y, f" {mean:,.0f}" if abs(mean) >= 100 else f" {mean:.3g}"))
+    if not boxes:
+        raise InputError(f"The table has no {values!r} to draw.")
+    layers = style(hv.Rectangles(boxes, vdims="shade"), color="shade", line_color=None)
+    layers *= labels(*zip(*words, strict=True), "left")
+    across, bottom = min(len(panels), _COLUMNS), top + len(order) - 0.4
+    axes: dict[str, Any] = {"xaxis": None, "xlim": (-0.02, across), "ylim": (bottom, -1.6), "ylabel": ""}
+    size = width * across, round(24 * (bottom + 1.6))
+    return grid([finish(layers, "", size, yticks=list(rows.items()), **axes)], 1)
 
 
 def curve(table: pd.DataFrame, x: str, y: str, *, title: str = "") -> hv.Overlay:

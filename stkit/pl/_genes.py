@@ -22,6 +22,7 @@ def violins(
     adata: AnnData, color: Any, *, by: str = keys.DOMAIN, split: str | None = None, title: str = ""
 ) -> hv.Overlay:
     """The spread and mean of a gene, or other numbers, by `obs[by]` and within that by `obs[split]`."""
+    # `hv.Violin` is about as quick, but its outlines exist only in Bokeh, so print would need them written again.
     numbers, colors = paint(adata, color), palette(adata, by)
     parts = paint(adata, split)
     shades = parts.shades

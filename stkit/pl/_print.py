@@ -16,7 +16,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.colors import ListedColormap, Normalize, to_rgba_array
+from matplotlib.colors import ListedColormap, Normalize, to_rgb, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -236,25 +236,39 @@ def _stack(page: Figure, figure: Any) -> Axes:
         return np.column_stack([part[axis] for axis in "xyz"]) @ view.T
 
     key = Key({}, None, unescape(figure.layout.legend.title.text or ""))
-    spots, colors, sizes = [], [], []
+    spots, colors, triangles, shades = [], [], [], []
     for trace in figure.data:
-        if trace.mode == "lines":
+        if trace.type == "mesh3d":
+            triangles.append(seen(trace)[np.c_[trace.i, trace.j, trace.k]])
+            normals = np.cross(*np.diff(triangles[-1], axis=1).swapaxes(0, 1))
+            light = np.abs(normals @ [-0.4, 0.5, 0.77]) / (np.linalg.norm(normals, axis=1) + 1e-20)
+            shades.append(np.outer(0.5 + 0.5 * light, to_rgb(trace.color)))
+        elif trace.mode == "lines":
             axes.plot(*seen(trace)[:, :2].T, color=INK, linewidth=1.5, solid_capstyle="butt")
-            continue
-        marker = trace.marker
-        if isinstance(marker.color, str):
+        elif isinstance((marker := trace.marker).color, str):
+            spots.append(seen(trace))
             colors.append(to_rgba_array(marker.color, marker.opacity).repeat(len(trace.x), axis=0))
             key = Key({**key.entries, unescape(trace.name): marker.color}, key.limits, key.title)
         else:
+            spots.append(seen(trace))
             colors.append(rgba(np.asarray(marker.color), RAMP, (marker.cmin, marker.cmax)) / 255)
             key = Key(key.entries, (marker.cmin, marker.cmax), unescape(marker.colorbar.title.text))
-        spots.append(seen(trace))
-        sizes.append(marker.size)
     xyz = np.vstack(spots)
     order = np.argsort(xyz[:, 2])
     axes.scatter(
-        *xyz[order, :2].T, (sizes[0] * _POINT) ** 2, np.vstack(colors)[order], linewidths=0, rasterized=True
+        *xyz[order, :2].T,
+        (marker.size * _POINT) ** 2,
+        np.vstack(colors)[order],
+        linewidths=0,
+        rasterized=True,
     )
+    if triangles:
+        faces = np.vstack(triangles)
+        order = np.argsort(faces[..., 2].sum(axis=1))
+        solid = PolyCollection(
+            faces[order, :, :2], color=np.vstack(shades)[order], linewidths=0.1, rasterized=True
+        )
+        axes.add_collection(solid)
     for note in scene.annotations:
         align = {"ha": note.xanchor or "center", "va": note.yanchor or "center", "annotation_clip": False}
         offset = (note.xshift or 0) * _POINT, -2 * (note.yanchor == "top")

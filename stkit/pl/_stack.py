@@ -1,7 +1,8 @@
-"""The rotatable 3D stack, drawn by Plotly since Bokeh has no third axis."""
+"""The rotatable 3D stack, drawn by Plotly since Bokeh has no third axis, and the surfaces of its domains."""
 
 from collections.abc import Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
+from stkit.io._atomic import atomic
 from stkit.pl._colors import GREY, INK, Paint, paint
+from stkit.pl._dots import MAX_DOTS
 from stkit.pl._style import round_length, sample, shorten
 
-_MOST_NAMES = 20  # of slices, along the side of one stack
+_MOST_NAMES = 20  # of slices, up the side of the picture
 
 
 def stack(
@@ -24,9 +27,10 @@ def stack(
     slices: Sequence[str] | None = None,
     aligned: bool = True,
     spacing: float = 0.9,
+    surface: str | Sequence[str] = (),
     max_spots: int = 15_000,
 ) -> go.Figure:
-    """Slices stacked in 3D. The caption says when spots are sampled or heights are not true.
+    """Slices stacked in 3D. The caption says when spots are sampled, or heights or sizes are not true.
 
     Parameters
     ----------
@@ -36,44 +40,33 @@ def stack(
         If false, each slice is drawn as it was mounted, centred on its place in the stack.
     spacing
         Spread the slices evenly over this share of the tissue's width. With 0, use true heights if known.
+    surface
+        Categories of `color` to draw as solids, among faint spots.
     """
-    if keys.SPATIAL_3D not in adata.obsm:
-        raise InputError("The slices have not been stacked. Run stkit.tl.stack first.")
-    rows, stacked = _access.slice_rows(adata), np.asarray(adata.obsm[keys.SPATIAL_3D])
+    record, rows, colours = _record(adata), _access.slice_rows(adata), paint(adata, color)
     shown = {
         name: _access.lookup(rows, name, "The list of slices")
         for name in (rows if slices is None else slices)
     }
     if not (total := sum(map(len, shown.values()))):
         raise InputError("No slice is selected. Choose at least one.")
-    record, firsts = adata.uns[keys.UNS]["stack"], [own[0] for own in rows.values()]
-    width = np.ptp(stacked[next(iter(shown.values())), :2], axis=0).max() or 1.0
     to_scale = spacing == 0 and record["to_scale"]
-    heights = pd.Series(stacked[firsts, 2], list(rows))
-    if not to_scale:
-        levels = heights.groupby(np.asarray(adata.obs[keys.STACK].iloc[firsts])).rank(method="first") - 1
-        heights = levels / max(levels.max(), 1) * width * spacing
+    xyz, width = _positions(adata, rows, aligned, None if to_scale else spacing)
+    xyz = (xyz - xyz[np.concatenate(list(shown.values()))].min(axis=0)) / width
 
     chosen = [own[sample(len(own), max(max_spots * len(own) // total, 1))] for own in shown.values()]
-    places = []
-    for name, some in zip(shown, chosen, strict=True):
-        xy = stacked[some, :2]
-        if not aligned:
-            mounted = np.asarray(adata.obsm[keys.SPATIAL])[some, :2]
-            mounted, middle = mounted - mounted.mean(axis=0), xy.mean(axis=0)
-            xy = middle + mounted * np.linalg.norm(xy - middle) / (np.linalg.norm(mounted) or 1)
-        places.append(np.c_[xy * [1, -1], np.full(len(some), heights[name])])
-    corner = np.vstack(places).min(axis=0)
-    places = [((own - corner) / width).astype(np.float32) for own in places]
-    xyz = np.vstack(places)
-
-    extent = np.maximum(xyz.max(axis=0), 0.01).astype(float)
+    drawn = np.concatenate(chosen)
+    outlined = np.concatenate([own[sample(len(own), MAX_DOTS)] for own in shown.values()])
+    solids = [_solid(adata, xyz, outlined, colours, str(name)) for name in np.atleast_1d(surface)]
+    corners = np.vstack([xyz[drawn], *(np.c_[solid.x, solid.y, solid.z] for solid in solids)])
+    low, high = corners.min(axis=0) - 0.05, corners.max(axis=0) + 0.05
     zoom = min(
-        3.0 / extent[0], 1.65 / (0.35 * extent[1] + 0.95 * extent[2])
+        3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, 0.35, 0.95])
     )  # fills the frame from this camera
-    size = float(np.clip(160 * zoom / np.sqrt(len(xyz) / len(shown)), 2, 7))
-    colours = paint(adata, color)[np.concatenate(chosen)]
-    traces, notes = _traces(xyz, colours, size), _names(list(shown), places, extent[2] * zoom)
+    size = float(np.clip(160 * zoom / np.sqrt(len(drawn) / len(shown)), 2, 7))
+    look = {"size": size / 2, "opacity": 0.3} if solids else {"size": size}
+    traces = [*solids, *_dots(xyz[drawn].astype(np.float32), colours[drawn], look)]
+    notes = _names(list(shown), [xyz[own] for own in chosen], zoom)
     if record["has_units"]:
         length, words = round_length(width / 3)
         bar = {"mode": "lines", "line": {"color": INK, "width": 4}, "showlegend": False, "hoverinfo": "skip"}
@@ -81,49 +74,105 @@ def stack(
         notes.append(_note([length / width / 2, -0.04, 0], words) | {"yanchor": "top"})
 
     scene: dict[str, Any] = {"aspectmode": "manual", "annotations": notes}
-    scene["aspectratio"] = dict(zip("xyz", zoom * (extent + 0.1), strict=True))
-    for axis, end in zip("xyz", extent, strict=True):
-        scene[f"{axis}axis"] = {"visible": False, "range": [-0.05, end + 0.05]}
+    scene["aspectratio"] = dict(zip("xyz", zoom * (high - low), strict=True))
+    for axis, *ends in zip("xyz", low, high, strict=True):
+        scene[f"{axis}axis"] = {"visible": False, "range": ends}
     scene["camera"] = {"eye": {"x": 0.3, "y": -2, "z": 0.7}, "projection": {"type": "orthographic"}}
     caption = (
-        f"A sample of {len(xyz):,} of {total:,} spots. " if len(xyz) < total else f"All {total:,} spots. "
+        f"A sample of {len(drawn):,} of {total:,} spots. " if len(drawn) < total else f"All {total:,} spots. "
     )
     caption += "Heights are to scale." if to_scale else "Slices are spread evenly: heights are not to scale."
+    caption += " Warps have changed sizes." * (aligned and _is_warped(adata))
     layout = {"scene": scene, "height": 560, "template": "none", "uirevision": "keep the camera"}
     layout["title"] = {"text": caption, "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98}
     legend_title = "" if colours.colors is None else _plain(colours.title)
-    layout["legend"] = {"itemsizing": "constant", "y": 0.9, "title": {"text": legend_title}}
+    layout["legend"] = {"itemsizing": "constant", "y": 0.95, "title": {"text": legend_title}}
     return go.Figure(traces, layout | {"margin": {"l": 0, "r": 0, "t": 24, "b": 0}})
 
 
-def _plain(text: str) -> str:
-    return escape(text, quote=False)  # Plotly reads tags
+def save_mesh(adata: AnnData, groupby: str, group: str, path: str | Path) -> None:
+    """Write the surface of one group of `obs[groupby]` as a closed Wavefront OBJ mesh.
+
+    Its vertices are in the micrometres of `obsm["spatial_3d"]`, so the stack must be to scale.
+    """
+    if Path(path).suffix.lower() != ".obj":
+        raise InputError(f"Cannot write a mesh to {path}. End the file's name in .obj.")
+    if not _record(adata)["to_scale"]:
+        raise InputError("A mesh needs a stack that is to scale. Run stkit.tl.stack with z and um_per_unit.")
+    inside = _members(paint(adata, groupby), str(group))
+    vertices, faces = _surface(adata, np.asarray(adata.obsm[keys.SPATIAL_3D]), np.arange(adata.n_obs), inside)
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        np.savetxt(file, vertices, "v %.3f %.3f %.3f", header="micrometres")
+        np.savetxt(file, faces + 1, "f %d %d %d")
 
 
-def _note(at: Any, text: str) -> dict[str, Any]:
-    place = dict(zip("xyz", map(float, at), strict=True))
-    return place | {"text": _plain(text), "showarrow": False, "font": {"size": 11, "color": INK}}
+def _record(adata: AnnData) -> dict[str, Any]:
+    if keys.SPATIAL_3D not in adata.obsm or "stack" not in adata.uns.get(keys.UNS, {}):
+        raise InputError("The slices have not been stacked. Run stkit.tl.stack first.")
+    return adata.uns[keys.UNS]["stack"]
 
 
-def _names(names: list[str], places: list[np.ndarray], height: float) -> list[dict[str, Any]]:
-    """Slices' names at their left edges, leaving out those that would lie on the one before."""
-    notes: list[dict[str, Any]] = []
-    top = max(own[0, 2] for own in places)
-    for name, own in zip(shorten(names), places, strict=True):
-        at = own[:, 0].min(), own[:, 1].mean(), own[0, 2]
-        rise = [
-            abs(at[2] - note["z"]) / (top or 1) * height for note in notes if abs(at[0] - note["x"]) < 0.5
-        ]
-        if min(rise, default=1) > 1 / _MOST_NAMES:
-            notes.append(_note(at, name) | {"xanchor": "right", "xshift": -8})
-    return notes
+def _is_warped(adata: AnnData) -> bool:
+    """Whether the stack holds warped positions, as it did by default in format 1."""
+    moved = not np.allclose(adata.obsm.get(keys.ALIGNED, 0), adata.obsm.get(keys.RIGID, 0))
+    return bool(_record(adata).get("warped", True)) and moved
 
 
-def _traces(xyz: np.ndarray, colours: Paint, size: float) -> list[Any]:
+def _positions(
+    adata: AnnData, rows: dict[str, np.ndarray], aligned: bool, spacing: float | None
+) -> tuple[np.ndarray, float]:
+    """Where each spot is drawn, with y running down as in its image, and the first slice's width."""
+    xyz, firsts = np.array(adata.obsm[keys.SPATIAL_3D], float), [own[0] for own in rows.values()]
+    width = np.ptp(xyz[next(iter(rows.values())), :2], axis=0).max() or 1.0
+    levels = (
+        pd.Series(xyz[firsts, 2]).groupby(np.asarray(adata.obs[keys.STACK].iloc[firsts])).rank("first") - 1
+    )
+    for own, level in zip(rows.values(), levels, strict=True):
+        if spacing is not None:
+            xyz[own, 2] = level / max(levels.max(), 1) * width * spacing
+        if not aligned:
+            mounted, middle = np.asarray(adata.obsm[keys.SPATIAL])[own, :2], xyz[own, :2].mean(axis=0)
+            mounted = mounted - mounted.mean(axis=0)
+            xyz[own, :2] = middle + mounted * np.linalg.norm(xyz[own, :2] - middle) / (
+                np.linalg.norm(mounted) or 1
+            )
+    return xyz * [1, -1, 1], width
+
+
+def _members(colours: Paint, name: str) -> np.ndarray:
+    if colours.colors is None:
+        raise InputError("A surface encloses a category. Colour by domains or labels, not by numbers.")
+    places = {category: place for place, category in enumerate(colours.colors)}
+    return colours.values == _access.lookup(places, name, "The list of groups")
+
+
+def _surface(
+    adata: AnnData, xyz: np.ndarray, rows: np.ndarray, inside: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Vertices and triangles around the spots `inside`, with a part for each stack that has depth."""
+    from stkit.metrics.regions import surface
+
+    vertices, faces = np.empty((0, 3)), np.empty((0, 3), np.int32)
+    for _, part in pd.Series(rows).groupby(adata.obs[keys.STACK].array[rows], observed=True):
+        if inside[part].any() and np.ptp(xyz[part, 2]):
+            corners, triangles = surface(xyz[part], inside[part])
+            vertices, faces = np.vstack([vertices, corners]), np.vstack([faces, triangles + len(vertices)])
+    if not len(faces):
+        raise InputError("A surface needs a stack that holds the group, with slices at two heights or more.")
+    return vertices, faces
+
+
+def _solid(adata: AnnData, xyz: np.ndarray, rows: np.ndarray, colours: Paint, name: str) -> go.Mesh3d:
+    vertices, faces = _surface(adata, xyz, rows, _members(colours, name))
+    arrays = dict(zip("xyzijk", [*vertices.T.astype(np.float32), *faces.T], strict=True))
+    return go.Mesh3d(**arrays, color=(colours.colors or {})[name], name=_plain(name), hoverinfo="name")
+
+
+def _dots(xyz: np.ndarray, colours: Paint, look: dict[str, float]) -> list[go.Scatter3d]:
     def trace(part: np.ndarray, name: str, **marker: Any) -> go.Scatter3d:
         x, y, z = xyz[part].T
-        look = {"mode": "markers", "hoverinfo": "name", "marker": marker | {"size": size}}
-        return go.Scatter3d(x=x, y=y, z=z, name=_plain(name), showlegend=bool(name), **look)
+        legend = {"name": _plain(name), "showlegend": bool(name), "hoverinfo": "name"}
+        return go.Scatter3d(x=x, y=y, z=z, mode="markers", marker=marker | look, **legend)
 
     missing = np.isnan(colours.values)
     if colours.colors is None:
@@ -142,5 +191,25 @@ def _traces(xyz: np.ndarray, colours: Paint, size: float) -> list[Any]:
         traces = [trace(~missing, "", color=colours.values[~missing], **scale)]
     else:
         groups = enumerate(zip(shorten(colours.colors), colours.shades, strict=False))
-        traces = [trace(colours.values == n, name, color=shade) for n, (name, shade) in groups]
+        traces = [trace(colours.values == place, name, color=shade) for place, (name, shade) in groups]
     return [own for own in [*traces, trace(missing, colours.missing, color=GREY)] if len(own.x)]
+
+
+def _names(names: list[str], places: list[np.ndarray], zoom: float) -> list[dict[str, Any]]:
+    """Slices' names at their left edges, leaving out any that would lie on an earlier one."""
+    notes: list[dict[str, Any]] = []
+    for name, own in zip(shorten(names), places, strict=True):
+        at = own[:, 0].min(), own[:, 1].mean(), own[0, 2]
+        rises = [abs(at[2] - note["z"]) for note in notes if abs(at[0] - note["x"]) < 0.5]
+        if zoom * min(rises, default=np.inf) > 1 / _MOST_NAMES:
+            notes.append(_note(at, name) | {"xanchor": "right", "xshift": -8})
+    return notes
+
+
+def _note(at: Any, text: str) -> dict[str, Any]:
+    place = dict(zip("xyz", map(float, at), strict=True))
+    return place | {"text": _plain(text), "showarrow": False, "font": {"size": 11, "color": INK}}
+
+
+def _plain(text: str) -> str:
+    return escape(text, quote=False)  # Plotly reads tags

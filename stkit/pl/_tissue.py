@@ -99,7 +99,7 @@ class SliceMaps:
         self.rows = {name: _access.lookup(rows, name, "The list of slices") for name in names}
         if not self.rows:
             raise InputError("No slice is selected. Choose at least one.")
-        self.columns, self.size, self.tools = columns, size, TOOLS + ["lasso_select"] * lasso
+        self.columns, self.size, self.lasso = columns, size, ["lasso_select"] * lasso
         xy = _access.positions(adata, self.basis, slice_key)
         frames = _frames(adata, xy, self.basis, rows)
         self.spots = {
@@ -163,7 +163,10 @@ class SliceMaps:
         opacity = (0.7 if visible else 1) if self._opacity is None else self._opacity
         layers.append(spots.layer(colours, alpha=opacity, window=window))
         keyed = name == list(self.rows)[: self.columns][-1]
-        look = {"default_tools": self.tools, "active_tools": ["pan", "wheel_zoom"][: 1 + live]}
+        look = {
+            "default_tools": TOOLS + self.lasso,
+            "active_tools": (self.lasso or ["pan"]) + ["wheel_zoom"] * live,
+        }
         return square(layers, prefix + name, spots.frame, self.size, key=self._key if keyed else None, **look)
 
     def _image(self, name: str, frame: Frame) -> Raster | None:
