@@ -24,7 +24,7 @@ from stkit.errors import InputError
 from stkit.io._atomic import atomic
 from stkit.pl._colors import DOMAINS, INK, RAMP, Key, rgba
 from stkit.pl._dots import Raster
-from stkit.pl._style import Guides, options_of, round_length
+from stkit.pl._style import Guides, grid, options_of, round_length
 
 _PIXELS_PER_INCH = 120  # of the screen's sizes, so that its 11-pixel text is about 7 points
 _POINT = 72 / _PIXELS_PER_INCH
@@ -72,6 +72,7 @@ def to_bytes(figure: Any, kind: str = "pdf", *, dpi: int = 300) -> bytes:
 def draw(figure: Any, dpi: int = 300) -> Figure:
     """A figure in matplotlib."""
     page = Figure(figsize=(1, 1), dpi=72)  # so that boxes are measured in points
+    figure = grid(figure, len(figure)) if isinstance(figure, list) else figure
     if hasattr(figure, "to_plotly_json"):
         _arrange(page, [_stack(page, figure)], 1)
     elif isinstance(figure, hv.core.Dimensioned):

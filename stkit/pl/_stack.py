@@ -60,8 +60,12 @@ def stack(
     solids = [_solid(adata, xyz, outlined, colours, str(name)) for name in np.atleast_1d(surface)]
     corners = np.vstack([xyz[drawn], *(np.c_[solid.x, solid.y, solid.z] for solid in solids)])
     low, high = corners.min(axis=0) - 0.05, corners.max(axis=0) + 0.05
+    gap = np.ptp(xyz[drawn, 2]) / max(len(np.unique(xyz[drawn, 2])) - 1, 1)
+    tilt = (
+        0.35 if solids or not spacing else np.clip(gap / (high - low)[1], 0.15, 0.35)
+    )  # so that slices lie apart
     zoom = min(
-        3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, 0.35, 0.95])
+        3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, tilt, 0.95])
     )  # fills the frame from this camera
     size = float(np.clip(160 * zoom / np.sqrt(len(drawn) / len(shown)), 2, 7))
     look = {"size": size / 2, "opacity": 0.3} if solids else {"size": size}
@@ -77,7 +81,7 @@ def stack(
     scene["aspectratio"] = dict(zip("xyz", zoom * (high - low), strict=True))
     for axis, *ends in zip("xyz", low, high, strict=True):
         scene[f"{axis}axis"] = {"visible": False, "range": ends}
-    scene["camera"] = {"eye": {"x": 0.3, "y": -2, "z": 0.7}, "projection": {"type": "orthographic"}}
+    scene["camera"] = {"eye": {"x": 0.3, "y": -2, "z": 2 * tilt}, "projection": {"type": "orthographic"}}
     caption = (
         f"A sample of {len(drawn):,} of {total:,} spots. " if len(drawn) < total else f"All {total:,} spots. "
     )
