@@ -51,11 +51,12 @@ def read_regions(
         )
     smallest = pd.Series(shapely.area(areas)[area], area).groupby(spot).idxmin()
 
-    before = pd.Categorical(adata.obs.get(key_added, [None] * adata.n_obs)).rename_categories(str)
-    labels = before.set_categories(list(dict.fromkeys([*before.categories, *names])))
-    labels[rows] = None
-    labels[rows[smallest.index]] = np.array(names, object)[smallest.to_numpy()]
-    adata.obs[key_added] = labels.remove_unused_categories()
+    before = pd.Categorical(adata.obs.get(key_added, [None] * adata.n_obs))
+    categories = pd.Index([*map(str, before.categories), *names]).unique()
+    codes = before.codes.astype(int)
+    codes[rows] = -1
+    codes[rows[smallest.index]] = categories.get_indexer(names)[smallest.to_numpy()]
+    adata.obs[key_added] = pd.Categorical.from_codes(codes, categories).remove_unused_categories()
     adata.uns.pop(f"{key_added}_colors", None)
 
 

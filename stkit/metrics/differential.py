@@ -1,7 +1,7 @@
 """Tests of differential expression: rank sums between spots, and moderated t between specimens."""
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from stkit._core.jit import jit
 from stkit._core.threads import spread
@@ -47,27 +47,10 @@ def _add_ranks(entries: np.ndarray, sizes: np.ndarray, sums: np.ndarray) -> floa
     return ties
 
 
-def moderated_t(effects: np.ndarray, variances: np.ndarray, df: int, levels: np.ndarray) -> np.ndarray:
-    """Two-sided p-values, with each effect's variance shrunk towards that of genes of similar level.
-
-    An empirical Bayes estimate, as in limma with a trend. `variances` have `df` degrees of freedom.
-    """
-    variances, prior_df = np.maximum(variances, 1e-4 * np.median(variances) + 1e-12), 0.0
-    if len(effects) >= 20:
-        logs = np.log(variances) - special.digamma(df / 2) + np.log(df / 2)
-        design = np.vander(levels - levels.mean(), 3)
-        trend = design @ np.linalg.lstsq(design, logs)[0]
-        excess = ((logs - trend) ** 2).sum() / (len(logs) - 3) - special.polygamma(1, df / 2)
-        options = np.geomspace(0.1, 30, 200)
-        prior_df = options[np.argmin(np.abs(special.polygamma(1, options / 2) - excess))]
-        prior = np.exp(trend + special.digamma(prior_df / 2) - np.log(prior_df / 2))
-        variances = (prior_df * prior + df * variances) / (prior_df + df)
-    return 2 * special.stdtr(df + prior_df, -np.abs(effects) / np.sqrt(variances))
-
-
 def adjust(p_values: np.ndarray) -> np.ndarray:
-    """Benjamini–Hochberg adjustment. It is written out because scipy.stats takes half a second to import."""
-    order = np.argsort(-p_values)
-    return np.minimum.accumulate(p_values[order] * len(order) / np.arange(len(order), 0, -1))[
-        np.argsort(order)
-    ]
+    """Benjamini–Hochberg adjustment among the p-values that are not NaN."""
+    from scipy.stats import false_discovery_control
+
+    adjusted, tested = p_values.copy(), ~np.isnan(p_values)
+    adjusted[tested] = false_discovery_control(p_values[tested])
+    return adjusted

@@ -9,7 +9,9 @@ from ._center import center_transforms as center_transforms
 from ._center_check import check_center as check_center
 from ._center_clusters import center_clusters as center_clusters
 from ._coherence import coherence as coherence
+from ._conditions import compare_composition as compare_composition
 from ._conditions import compare_conditions as compare_conditions
+from ._conditions import composition as composition
 from ._denoise import check_denoising as check_denoising
 from ._denoise import decode as decode
 from ._denoise import denoise as denoise

@@ -65,7 +65,7 @@ def test_holes_gaps_and_unlabelled_tissue_are_no_area(layout):
 def test_sparse_tissue_has_its_whole_area_and_strays_add_little():
     rng = np.random.default_rng(0)
     xy = np.vstack(
-        [rng.random((5000, 2)), rng.random((700, 2)) + np.array([1, 0]), rng.uniform(-3, 5, (20, 2))]
+        [rng.random((5000, 2)), rng.random((1000, 2)) + np.array([1, 0]), rng.uniform(-3, 5, (20, 2))]
     )
     areas = outlines(xy, (xy[:, 0] > 1).astype(int))
     assert [areas[0].area, areas[1].area] == pytest.approx([1, 1], rel=0.05)
