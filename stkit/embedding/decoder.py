@@ -1,17 +1,19 @@
-"""The decoder from a spot's code to log expression. Fitting needs torch; decoding needs only NumPy."""
+"""The decoder from a spot's code to its log expression: a perceptron whose output layer is solved exactly."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from stkit._core.pca import principal_axes
-from stkit._core.rows import log_normalize, row_sums, with_data
+from stkit._core.rows import log_normalize, with_data
 from stkit._core.sampling import sample
-from stkit._core.threads import blocks, one_torch_thread
-from stkit.embedding.graph import GRAPH_SPOTS
+from stkit._core.threads import blocks, one_blas_thread, spread
 
+_FITTED_SPOTS = 20_000
+_SPLIT_SPOTS = 6000  # whose counts are halved, to find what is reliably a spot's own
 _OWN_COMPONENTS = 20
+_RELIABLE = 0.05  # least correlation between halves of a component that is worth a pass over all counts
 _HIDDEN = 32
 
 
@@ -23,17 +25,20 @@ class Decoder:
     slope: float
     output: np.ndarray
 
+    @one_blas_thread
     def __call__(self, code: np.ndarray, genes: np.ndarray) -> np.ndarray:
         """Denoised log1p counts per 10,000, for columns `genes`."""
         result, weights = np.empty((len(code), len(genes)), np.float32), self.output[:, genes]
         for part in blocks(len(code), 8192):
-            np.maximum(_layer(code[part], self.hidden, self.slope) @ weights, 0, out=result[part])
+            np.maximum(
+                _layer(code[part], self.hidden, self.slope) @ weights[:-1] + weights[-1], 0, out=result[part]
+            )
         return result
 
 
 def _layer(code: np.ndarray, hidden: np.ndarray, slope: float) -> np.ndarray:
     inner = code[:, : len(hidden) - 1] @ hidden[:-1] + hidden[-1]
-    return np.c_[code, np.where(inner > 0, inner, inner * np.float32(slope)), np.ones(len(code), np.float32)]
+    return np.c_[code, np.where(inner > 0, inner, inner * np.float32(slope))]
 
 
 def halves(
@@ -50,39 +55,103 @@ def halves(
     return parts
 
 
+@one_blas_thread
 def fit_decoder(
-    counts: sparse.csr_matrix, z: np.ndarray, rng: np.random.Generator
+    counts: sparse.csr_matrix,
+    z: np.ndarray,
+    measured: np.ndarray,
+    panel: np.ndarray,
+    rng: np.random.Generator,
 ) -> tuple[Decoder, np.ndarray]:
-    """A decoder for every gene, and each spot's code: its embedding, its depth and its own components."""
-    code = np.c_[z, np.log1p(row_sums(counts))]
-    code = ((code - code.mean(axis=0)) / np.maximum(code.std(axis=0), 1e-6)).astype(np.float32)
-    rows, everyone = sample(len(z), GRAPH_SPOTS, rng), log_normalize(counts)
-    x = everyone[rows]
-    basis = linalg.orth(np.c_[code[rows], np.ones(len(rows), np.float32)], 1e-4)
-    # The hidden layer learns from a summary of expression, so its cost does not grow with the genes.
-    summary = x @ np.linalg.svd(x.T @ basis, full_matrices=False)[0]
-    hidden, slope = _train_hidden(code[rows], summary - summary.mean(axis=0), rng)
+    """A decoder for every gene, and each spot's code: its embedding, its depth and its own components.
 
-    layer = _layer(code[rows], hidden, slope)[:, :-1]
-    centre, mean = layer.mean(axis=0), np.asarray(x.mean(axis=0)).ravel()
-    basis, sizes, turn = np.linalg.svd(layer - centre, full_matrices=False)
-    rank = int((sizes > max(1e-3 * sizes[0], 1e-3)).sum())
-    basis = basis[:, :rank]
-    effects = (x.T @ basis).T
-    left = np.bincount(x.indices, x.data**2, x.shape[1]) - len(rows) * mean**2 - (effects**2).sum(axis=0)
-    noise = np.sqrt(np.maximum(left / max(len(rows) - rank - 1, 1), 1e-6))
-    weights = (turn[:rank].T / sizes[:rank]) @ (_shrink(effects / noise) * noise)
-    weights = np.vstack([weights, mean - centre @ weights])
+    `measured` is panels × genes, and `panel` has each spot's row of it. A gene is fitted where it was measured.
+    """
+    common = measured.all(axis=0)
+    # With several panels, the depth over their common genes tells how a spot's own total scales its values.
+    depths = counts @ np.float32(np.c_[np.ones(len(common)), common][:, : min(len(measured), 2)])
+    code = np.c_[z, np.log1p(depths)].astype(np.float32, copy=False)
+    code -= code.mean(axis=0, dtype=float)
+    code /= np.maximum(np.sqrt(np.einsum("ij,ij->j", code, code) / len(code)), 1e-6)
+    rows = sample(len(z), _FITTED_SPOTS, rng)
+    x, few = log_normalize(counts[rows]), sample(len(rows), _SPLIT_SPOTS, rng)
+    hidden = _hidden_layer(code[rows[few]], x[few][:, common], rng)
+    layer = _layer(code[rows], hidden, 0)
+    weights, (axes, reliability) = spread(
+        lambda fit: fit(),
+        [
+            lambda: _regress(layer, x, measured, panel[rows]),
+            lambda: _own_axes(counts[rows[few]], layer[few], common, rng),
+        ],
+    )
 
-    # What the embedding leaves out, such as a cell's type, is kept as far as two halves of the counts agree.
-    basis = np.c_[basis, np.full(len(rows), len(rows) ** -0.5, np.float32)]
-    first, second = (log_normalize(half) for half in halves(counts[rows], rng))
-    axes = principal_axes(first, basis, _OWN_COMPONENTS, rng)
+    def own_scores(part: slice) -> np.ndarray:
+        return log_normalize(counts[part]) @ axes
+
+    own = (axes * reliability).T
+    output = np.insert(weights - weights @ axes @ own, [code.shape[1]], own, axis=0)
+    if len(own):
+        code = np.c_[code, np.vstack(spread(own_scores, blocks(len(code), 8192)))]
+    return Decoder(hidden, 0.0, output.astype(np.float32)), code
+
+
+def _hidden_layer(code: np.ndarray, x: sparse.csr_matrix, rng: np.random.Generator) -> np.ndarray:
+    """Random ReLU units, each bent at one spot, that favour the columns of `code` that explain most.
+
+    Training them predicted held-out counts no better on four tissues, and needs torch.
+    """
+    explained = ((x.T @ (code - code.mean(axis=0))) ** 2).sum(axis=0)
+    weights = rng.standard_normal((code.shape[1], _HIDDEN)) * explained[:, None]
+    weights /= np.maximum((code @ weights).std(axis=0), 1e-6 * explained.max() + 1e-30)
+    biases = -(rng.choice(code, _HIDDEN) * weights.T).sum(axis=1)
+    return np.vstack([weights, biases]).astype(np.float32)
+
+
+def _whitening(layer: np.ndarray) -> np.ndarray:
+    """The map that makes the centred columns of `layer` orthonormal, without those that hardly vary."""
+    centred = layer - layer.mean(axis=0, dtype=float)
+    squares, axes = np.linalg.eigh(centred.T @ centred)
+    kept = squares > 1e-6 * max(squares[-1], 1)
+    return axes[:, kept] / np.sqrt(squares[kept])
+
+
+def _regress(layer: np.ndarray, x: sparse.csr_matrix, measured: np.ndarray, panel: np.ndarray) -> np.ndarray:
+    """Each gene's shrunken least-squares weights on `layer`, with its intercept in the last row."""
+    centre, whitening = layer.mean(axis=0), _whitening(layer)
+    basis = np.c_[(layer - centre) @ whitening, np.ones(len(layer))]
+    products, rank = (x.T @ basis.astype(np.float32)).T.astype(float), whitening.shape[1]
+    grams = np.stack([basis[panel == number].T @ basis[panel == number] for number in range(len(measured))])
+    # Genes that the same panels measured share their normal equations. Elsewhere they are zero, and add nothing.
+    patterns, pattern = np.unique(measured, axis=1, return_inverse=True)
+    effects, middles, n = np.empty_like(products[:-1]), np.empty_like(products[:-1]), np.empty(x.shape[1])
+    for number, panels in enumerate(patterns.T):
+        genes, gram = pattern.ravel() == number, grams[panels].sum(axis=0)
+        n[genes] = count = max(gram[-1, -1], 1)
+        middles[:, genes] = middle = gram[:-1, -1:] / count
+        products[:-1, genes] -= middle * products[-1, genes]
+        scatter = gram[:-1, :-1] - count * middle @ middle.T + 1e-3 * np.eye(rank)
+        effects[:, genes] = np.linalg.solve(scatter, products[:-1, genes])
+    mean, squares = products[-1] / n, np.ones(len(layer), np.float32) @ with_data(x, x.data**2)
+    residual = squares - n * mean**2 - (effects * products[:-1]).sum(axis=0)
+    errors = np.sqrt(np.maximum(residual / np.maximum(n - rank - 1, 1), 1e-6) * len(layer) / n)
+    effects = _shrink(effects / errors) * errors
+    weights = whitening @ effects
+    return np.vstack([weights, mean - (middles * effects).sum(axis=0) - centre @ weights])
+
+
+def _own_axes(
+    counts: sparse.csr_matrix, layer: np.ndarray, genes: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Axes, among `genes`, of what `layer` leaves out, such as a cell's type, and the reliability of each."""
+    basis = np.c_[(layer - layer.mean(axis=0)) @ _whitening(layer), np.full(len(layer), len(layer) ** -0.5)]
+    basis = basis.astype(np.float32)
+    first, second = (log_normalize(half) for half in halves(counts, rng))
+    first.data *= genes[first.indices]
+    axes = principal_axes(first, basis, _OWN_COMPONENTS, rng) * genes[:, None]
     a, b = (scores - basis @ (basis.T @ scores) for scores in (first @ axes, second @ axes))
     agreement = np.clip((a * b).sum(axis=0) / ((a * a).sum(axis=0) + 1e-6), 0, 1)
-    own = (axes * (2 * agreement / (1 + agreement))).T  # Spearman–Brown, from half depth to full
-    output = np.insert(weights - weights @ axes @ own, [code.shape[1]], own, axis=0)
-    return Decoder(hidden, slope, output.astype(np.float32)), np.c_[code, everyone @ axes]
+    kept = agreement > _RELIABLE
+    return axes[:, kept], (2 * agreement / (1 + agreement))[kept]  # Spearman–Brown, from half depth to full
 
 
 def _shrink(scores: np.ndarray) -> np.ndarray:
@@ -95,25 +164,3 @@ def _shrink(scores: np.ndarray) -> np.ndarray:
         weight = direction / (1 + direction * gene) ** 2
         gene = np.maximum((weight * excess).sum(axis=0) / ((weight * direction).sum(axis=0) + 1e-12), 0.05)
     return turn @ (scores * (1 - 1 / (1 + direction * gene)))
-
-
-@one_torch_thread()
-def _train_hidden(code: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    """Fit a perceptron by Adam, and return its hidden layer and PReLU slope."""
-    import torch
-
-    x, y = torch.from_numpy(code), torch.from_numpy(target / np.float32(max(target.std(), 1e-6)))
-    shapes = (code.shape[1] + 1, _HIDDEN), (_HIDDEN + 1, target.shape[1])
-    hidden, output = (
-        torch.from_numpy(rng.standard_normal(shape, np.float32) / shape[0] ** 0.5) for shape in shapes
-    )
-    slope = torch.tensor([0.25])
-    optimiser = torch.optim.Adam(
-        [part.requires_grad_() for part in (hidden, output, slope)], 0.01, fused=True
-    )
-    for batch in torch.from_numpy(rng.integers(len(x), size=(300, 256))):
-        optimiser.zero_grad()
-        guess = torch.prelu(x[batch] @ hidden[:-1] + hidden[-1], slope) @ output[:-1] + output[-1]
-        (guess - y[batch]).square().mean().backward()
-        optimiser.step()
-    return hidden.detach().numpy(), slope.item()

@@ -10,9 +10,8 @@ from anndata import AnnData
 from stkit import _access, keys, pp
 from stkit._core.neighbours import links, spatial_neighbours
 from stkit._core.pca import principal_axes
-from stkit._core.points import nearest
 from stkit._core.sampling import sample
-from stkit._core.threads import blocks
+from stkit._core.threads import one_blas_thread
 from stkit.embedding import decoder, inputs
 from stkit.errors import InputError
 from stkit.tl._embed import embed, embedding
@@ -21,6 +20,7 @@ _DEFAULT_GENES = 3000
 _DEFAULT_VALUES = 2**29  # 2 GB
 _CHECKED_SPOTS = 4000
 _CHECKED_SLICES = 8
+_CHECKED_VALUES = 2**23
 
 
 def fit_decoder(
@@ -33,8 +33,12 @@ def fit_decoder(
 ) -> None:
     """Fit the decoder for all genes, into `uns["stkit"]["decoder"]` and `obsm["X_decoder"]`."""
     z, counts = embedding(adata, embedding_key, slice_key), pp.counts(adata, layer=layer, slice_key=slice_key)
-    fitted, adata.obsm[keys.DECODER_CODE] = decoder.fit_decoder(counts, z, np.random.default_rng(rng))
-    _access.record(adata)["decoder"] = asdict(fitted) | {"genes": adata.var_names.to_numpy(object)}
+    measured, panel = _access.panels(adata)
+    fitted, code = decoder.fit_decoder(counts, z, measured, panel, np.random.default_rng(rng))
+    record = asdict(fitted) | {"genes": adata.var_names.to_numpy(object)}
+    if not measured.all():  # the panel travels with the code, so that any subset of spots decodes rightly
+        record["measured"], code = measured, np.c_[code, panel.astype(np.float32)]
+    adata.obsm[keys.DECODER_CODE], _access.record(adata)["decoder"] = code, record
 
 
 def _columns(names: pd.Index, genes: str | Sequence[str]) -> np.ndarray:
@@ -44,12 +48,21 @@ def _columns(names: pd.Index, genes: str | Sequence[str]) -> np.ndarray:
 
 
 def decode(adata: AnnData, genes: str | Sequence[str]) -> np.ndarray:
-    """Denoised values, spots by `genes`, from the stored decoder. It fits nothing and needs no torch."""
+    """Denoised values, spots by `genes`, from the stored decoder. NaN where a slice did not measure the gene."""
     stored = adata.uns.get(keys.UNS, {}).get("decoder")
     if stored is None or keys.DECODER_CODE not in adata.obsm:
         raise InputError("These results hold no decoder. Run stkit.tl.fit_decoder or stkit.tl.denoise first.")
+    return _decoded(adata, _columns(pd.Index(stored["genes"]), genes))
+
+
+def _decoded(adata: AnnData, columns: np.ndarray) -> np.ndarray:
+    stored, code = adata.uns[keys.UNS]["decoder"], np.asarray(adata.obsm[keys.DECODER_CODE])
     fitted = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])
-    return fitted(np.asarray(adata.obsm[keys.DECODER_CODE]), _columns(pd.Index(stored["genes"]), genes))
+    if "measured" not in stored:
+        return fitted(code, columns)
+    values = fitted(code[:, :-1], columns)
+    values[~stored["measured"][:, columns][code[:, -1].astype(int)]] = np.nan
+    return values
 
 
 def denoise(
@@ -66,28 +79,28 @@ def denoise(
     Parameters
     ----------
     genes
-        Any measured genes. By default, the 3,000 most variable, or as many as fit in 2 GB.
+        Any genes; they are NaN in slices that did not measure them. By default, the 3,000 most variable of those
+        that all slices measured, or as many as fit in 2 GB.
 
     Returns
     -------
     A new, dense AnnData with the same `obs` and `obsm`.
     """
     if genes is None:
-        counts = pp.counts(adata, layer=layer, slice_key=slice_key)
+        counts, common = pp.counts(adata, layer=layer, slice_key=slice_key), _access.common_genes(adata)
         slices = list(_access.slice_rows(adata, slice_key).values())
-        columns = inputs.variable_genes(counts, slices, min(_DEFAULT_GENES, _DEFAULT_VALUES // adata.n_obs))
+        n_genes = min(_DEFAULT_GENES, _DEFAULT_VALUES // adata.n_obs)
+        columns = common[inputs.variable_genes(counts[:, common], slices, n_genes)]
     else:
         columns = _columns(adata.var_names, genes)
     fit_decoder(adata, embedding_key=embedding_key, layer=layer, slice_key=slice_key, rng=rng)
-    stored = _access.record(adata)["decoder"]
-    values = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])(
-        adata.obsm[keys.DECODER_CODE], columns
-    )
+    values = _decoded(adata, columns)
     obsm = {name: value.copy() for name, value in adata.obsm.items() if name != keys.DECODER_CODE}
     uns = {"log1p": {"base": None}, keys.UNS: {"denoised": True}}  # so that no verb takes these for counts
     return AnnData(values, obs=adata.obs.copy(), var=adata.var.iloc[columns].copy(), obsm=obsm, uns=uns)
 
 
+@one_blas_thread
 def check_denoising(
     adata: AnnData,
     *,
@@ -99,7 +112,7 @@ def check_denoising(
 ) -> pd.DataFrame:
     """Split the counts into random halves, and see how well denoising one half predicts the other.
 
-    A briefly trained embedding and a decoder are fitted afresh on the first half, so neither saw the second.
+    An embedding and a decoder are fitted afresh on the first half, so neither saw the second.
 
     Parameters
     ----------
@@ -108,46 +121,46 @@ def check_denoising(
 
     Returns
     -------
-    One row a `method`, with its mean squared `error` in log1p counts per 10,000 over all genes, and that
-    error `relative` to no denoising. It is empty if the values are not whole counts, which cannot be split.
+    One row a `method`, with its mean squared `error` in log1p counts per 10,000 over the genes that all
+    slices measured, and that error `relative` to no denoising. It is empty if the values are not whole counts,
+    which cannot be split.
     """
     random = np.random.default_rng(rng)
     counts = pp.counts(adata, layer=layer, slice_key=slice_key)
-    xy, slices = (
-        _access.positions(adata, spatial_key, slice_key),
-        list(_access.slice_rows(adata, slice_key).values()),
-    )
+    xy = _access.positions(adata, spatial_key, slice_key)
+    slices = list(_access.slice_rows(adata, slice_key).values())
     if adata.n_obs > max_spots:
         slices = [slices[number] for number in sample(len(slices), _CHECKED_SLICES, random)]
         size = max(max_spots // len(slices), 1)
-        slices = [rows[nearest(xy[rows], np.median(xy[rows], axis=0)[None], size)[1][0]] for rows in slices]
+        slices = [rows[central_patch(xy[rows], size)] for rows in slices]
     rows = np.concatenate(slices)
-    counts, xy = counts[rows], xy[rows]
+    counts, xy = counts[rows][:, _access.common_genes(adata)], xy[rows]
     first, second = decoder.halves(counts, random)
     if (counts.data % 1).any() or not (first.nnz and second.nnz):
         return pd.DataFrame({"method": np.array([], str), "error": [], "relative": []})
     half = AnnData(first, obsm={keys.SPATIAL: xy})
     half.obs[keys.SLICE] = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
-    embed(half, steps=50, rng=random)
-    fitted, code = decoder.fit_decoder(first, half.obsm[keys.EMBEDDING], random)
+    embed(half, rng=random)
+    fit_decoder(half, rng=random)
 
     x, truth, n = pp.log_normalize(first), pp.log_normalize(second), len(rows)
     near = spatial_neighbours(xy, list(_access.slice_rows(half).values()), 14)
     around = links(np.c_[np.arange(n), near], 1 / 15, n)
     mean = np.asarray(x.mean(axis=0))
-    axes = principal_axes(x, np.full((n, 1), n**-0.5, np.float32), 15, random)
+    axes = principal_axes(x, None, 15, random)
     methods = {
-        "stkit": lambda part: fitted(code[part], np.arange(x.shape[1])),
+        "stkit": lambda part: _decoded(half[part], np.arange(x.shape[1])),
         "Rank-15 PCA": lambda part: (x[part] @ axes - mean @ axes) @ axes.T + mean,
         "15-neighbour mean": lambda part: (around[part] @ x).toarray(),
         "No denoising": lambda part: x[part].toarray(),
     }
-    errors = np.zeros(len(methods))
-    for part in blocks(n, 2**21 // x.shape[1]):
-        held_out = truth[part].toarray()
-        errors += [
-            np.square(guess(part) - held_out).sum(dtype=float) / n / x.shape[1] for guess in methods.values()
-        ]
-    return pd.DataFrame(
-        {"method": list(methods), "error": errors, "relative": errors / max(errors[-1], 1e-12)}
-    )
+    scored = sample(n, 1 + _CHECKED_VALUES // x.shape[1], random)
+    held_out = truth[scored].toarray()
+    errors = np.array([np.square(guess(scored) - held_out).mean(dtype=float) for guess in methods.values()])
+    relative = errors / max(errors[-1], 1e-12)
+    return pd.DataFrame({"method": list(methods), "error": errors, "relative": relative})
+
+
+def central_patch(xy: np.ndarray, size: int) -> np.ndarray:
+    """The rows of the `size` spots that lie nearest the middle of a slice."""
+    return np.argsort(((xy - np.median(xy, axis=0)) ** 2).sum(axis=1), kind="stable")[:size]

@@ -1,20 +1,26 @@
 """Integration scores of one embedding, and a table that compares it with baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from stkit import _access, keys, pp
 from stkit._core.neighbours import links, spatial_neighbours
+from stkit._core.pca import principal_axes
+from stkit._core.points import averager
+from stkit._core.rows import log_normalize, mix_rows
 from stkit._core.sampling import sample
-from stkit.domains.clustering import mixture_clusters
-from stkit.embedding import graph
-from stkit.embedding.inputs import slice_numbers, slice_pca
+from stkit._core.threads import one_blas_thread, spread
+from stkit.embedding.smoothing import Pools, centre_groups, pool, slice_numbers
 from stkit.metrics import integration
+from stkit.tl._domains import domains, stored_tree
 from stkit.tl._embed import categories, embedding
 
+_PCA_SPOTS = 8000
 _COMPONENTS = 20
 
 
@@ -54,12 +60,14 @@ def integration_scores(
     return pd.Series(scores).dropna().rename_axis("score").reset_index(name="value")
 
 
+@one_blas_thread
 def benchmark(
     adata: AnnData,
     *,
     embeddings: Sequence[str] = (),
     label_key: str | None = keys.LABEL,
     n_domains: int | None = None,
+    domain_key: str | None = keys.DOMAIN,
     layer: str | None = None,
     slice_key: str = keys.SLICE,
     spatial_key: str = keys.SPATIAL,
@@ -68,62 +76,99 @@ def benchmark(
 ) -> pd.DataFrame:
     """Score unintegrated PCA, Harmony, neighbour-averaged PCA, stkit's embedding and any others alike.
 
+    For ARI and NMI, every embedding is clustered by `domains`, on all spots and with the same options. These are
+    the options of `obs[domain_key]`, whose own embedding is scored on those very domains.
+
     Parameters
     ----------
     embeddings
         More keys of `obsm` to score.
     n_domains
-        Of the mixture that clusters every embedding for ARI and NMI; by default, the number of labels.
+        Another number of domains. Where there are no stored domains, it is by default the number of labels.
     max_spots
-        The six integration scores use a sample of this size. Harmony and the mixture use 20,000 spots.
+        The six integration scores use one sample of this size.
 
     Returns
     -------
-    One row a `method` and one column a score. Neighbour-averaged PCA gets the best ARI of 7, 15 and 30
-    neighbours, or 15 without labels. Scores that the data cannot give are left out.
+    One row a `method`, with the `n_domains` that it found and one column a score. What the data cannot give, for
+    want of labels or slices, is left out.
     """
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
-    rows = sample(adata.n_obs, max(graph.GRAPH_SPOTS, max_spots), random)
-    extra = [embeddings] if isinstance(embeddings, str) else embeddings
-    named = {"stkit": keys.EMBEDDING} | {key: key for key in extra}
-    supplied = {name: embedding(adata, key, slice_key)[rows] for name, key in named.items()}
+    named = {"stkit": keys.EMBEDDING} | {key: key for key in np.atleast_1d(embeddings).tolist()}
+    supplied = {name: embedding(adata, key, slice_key) for name, key in named.items()}
     slices = list(_access.slice_rows(adata, slice_key).values())
-    xy = _access.positions(adata, spatial_key, slice_key)
-    x = pp.log_normalize(pp.counts(adata, layer=layer, slice_key=slice_key))
-    batch, labels = slice_numbers(slices)[rows], labels[rows]
-    n_labels = len(np.unique(labels[labels >= 0]))
+    pools = pool(_access.positions(adata, spatial_key, slice_key), slices)
+    counts = pp.counts(adata, layer=layer, slice_key=slice_key)[:, embedded_genes(adata)]
+    components = _components(mix_rows(averager(pools.of_spot).sign(), counts), random)
+    batch, rows = slice_numbers(pools.slices), sample(adata.n_obs, max_spots, random)
+    options, shown = _clustering(adata, domain_key, n_domains, labels)
 
-    def agreement(z: np.ndarray, **options: int) -> dict[str, float]:
-        if not n_labels:
-            return {}
-        clusters = mixture_clusters(
-            z, np.random.default_rng(rng), min(n_domains or n_labels, len(z)), **options
-        )
-        return integration.agreement(labels, clusters)
+    def score(name: str) -> dict[str, object]:
+        row: dict[str, object] = {"method": name}
+        z = supplied[name] if name in supplied else _BASELINES[name](components, pools, rng)
+        drawn = z[rows] if name in supplied else z[pools.of_spot[rows]]
+        if labels.max() >= 0:
+            if name in named and named[name] == shown:
+                clusters = categories(adata, str(domain_key)).codes
+            else:
+                pooled = averager(pools.of_spot).astype(z.dtype) @ z if name in supplied else z
+                units = AnnData(obsm={keys.SPATIAL: pools.xy, keys.EMBEDDING: pooled})
+                units.obs[keys.SLICE] = batch
+                domains(units, rng=rng, **options)
+                clusters = categories(units, keys.DOMAIN).codes[pools.of_spot]
+            row |= {"n_domains": clusters.max() + 1} | integration.agreement(labels, clusters)
+        return row | integration.integration_scores(drawn, batch[pools.of_spot[rows]], labels[rows])
 
-    plain = slice_pca(x[rows], [np.arange(len(rows))], _COMPONENTS, random)
-    centred = slice_pca(x, slices, _COMPONENTS, random)
-    near = np.c_[np.arange(len(xy)), spatial_neighbours(xy, slices, 29)]
-    steps = (links(near[:, :k], 1 / k, len(xy)) for k in (15, 7, 30))
-    averaged = max(
-        (step[rows] @ (step @ centred) for step in steps),
-        key=lambda z: agreement(z, restarts=3).get("ARI", 0),
-    )
-    methods = {"PCA": plain, "Harmony": _harmony(plain, batch, rng), "Neighbour-averaged PCA": averaged}
-    few = sample(len(rows), max_spots, random)
-    table = [
-        {"method": name} | agreement(z) | integration.integration_scores(z[few], batch[few], labels[few])
-        for name, z in (methods | supplied).items()
-    ]
-    return pd.DataFrame(table).dropna(axis=1, how="all")
+    return pd.DataFrame(spread(score, list(_BASELINES | supplied))).dropna(axis=1, how="all")
 
 
-def _harmony(z: np.ndarray, batch: np.ndarray, rng: int) -> np.ndarray:
+def embedded_genes(adata: AnnData) -> np.ndarray:
+    """Column numbers of the genes that the embedding used or, without a record, that all slices measured."""
+    record = adata.uns.get(keys.UNS, {}).get("embeddings", {}).get(keys.EMBEDDING, {})
+    common = _access.common_genes(adata)
+    used = common[adata.var_names[common].isin(record.get("genes", []))]
+    return used if len(used) else common
+
+
+def _clustering(
+    adata: AnnData, domain_key: str | None, n_domains: int | None, labels: np.ndarray
+) -> tuple[dict[str, Any], str | None]:
+    """The options of `domains` for every method, and the embedding whose stored domains already have them."""
+    if domain_key is None or domain_key not in adata.obs or stored_tree(adata, domain_key) is None:
+        return {"n_domains": n_domains or int(labels.max()) + 1}, None
+    record = adata.uns[keys.UNS]["domains"][domain_key]
+    n_stored = int(record["n_domains"])
+    automatic = record["automatic"] and record["method"] == "consensus"
+    options = {"method": record["method"], "n_domains": n_domains or (None if automatic else n_stored)}
+    return options, record["embedding_key"] if n_domains in (None, n_stored) else None
+
+
+def _components(counts: sparse.csr_matrix, rng: np.random.Generator) -> np.ndarray:
+    x = log_normalize(counts)
+    scores = x @ principal_axes(x[sample(x.shape[0], _PCA_SPOTS, rng)], None, _COMPONENTS, rng)
+    return scores - scores.mean(axis=0)
+
+
+def _harmony(z: np.ndarray, pools: Pools, rng: int) -> np.ndarray:
     import harmonypy
 
-    if not np.ptp(batch):
+    if len(pools.slices) < 2:
         return z
-    clusters = int(np.clip(len(z) / 30, 2, 100))
-    return harmonypy.run_harmony(
-        z, {"slice": batch}, "slice", nclust=clusters, random_state=rng, verbose=False
-    ).Z_corr
+    batch, clusters = {"slice": slice_numbers(pools.slices)}, int(np.clip(len(z) / 30, 2, 100))
+    result = harmonypy.run_harmony(
+        z, batch, "slice", nclust=clusters, random_state=rng, verbose=False, ncores=1
+    )
+    return result.Z_corr.astype(np.float32)
+
+
+def _neighbour_averaged(z: np.ndarray, pools: Pools, _: int) -> np.ndarray:
+    """Centred in each slice and averaged twice over seven spots. `domains` widens that where it is too little."""
+    step = links(np.c_[np.arange(len(z)), spatial_neighbours(pools.xy, pools.slices, 6)], 1 / 7, len(z))
+    return step @ (step @ centre_groups(z, slice_numbers(pools.slices)))
+
+
+_BASELINES: dict[str, Callable[[np.ndarray, Pools, int], np.ndarray]] = {
+    "PCA": lambda z, *_: z,
+    "Harmony": _harmony,
+    "Neighbour-averaged PCA": _neighbour_averaged,
+}
