@@ -1,36 +1,50 @@
 """One aligned pair, with the evidence for its verdict."""
 
+import re
 from typing import Any
 
-import holoviews as hv
 import panel as pn
 
 from stkit import keys, pl
 from stkit.pl import page
 
-from .view import View, figure, following, table, words
+from .landmarks import Landmarks
+from .parts import Table, following, live, words
+from .view import View
 
 _STAGES = {title: stage for stage, title in pl.Pair.STAGES.items()}
 
 
 class Alignment(View):
+    landmarks: Landmarks | None = None
+
     def build(self) -> list[Any]:
-        self.rows = {f"{row.b} onto {row.a} ({row.verdict})": row for row in self.results.pairs.itertuples()}
-        pair = self.select("pair", "Pair", list(self.rows), width=280)
+        self.pairs = {f"{row.b} onto {row.a}": row for row in self.results.pairs.itertuples()}
+        titles = {f"{name} ({row.verdict})": name for name, row in self.pairs.items()}
+        if "pair" in self.link:  # a link may also give the verdict, which a rerun can change
+            self.link = {
+                **self.link,
+                "pair": re.sub(r" \((good|doubtful|no match)\)$", "", self.link["pair"]),
+            }
+        pair = self.select("pair", "Pair", titles, width=280)
         color = self.select("color", "Colour by", list(self.results.colorings), "Slice")
-        self.stage = self.select("stage", "Positions", list(_STAGES), pl.Pair.STAGES["after"])
-        self.opacity = self.slider("opacity", "Second slice's opacity", 0.8)
-        pairs = table(
-            self.results.verdicts(), "pairs", lambda row: pair.param.update(value=pair.options[row.name])
+        stage = self.select("stage", "Positions", list(_STAGES), pl.Pair.STAGES["after"])
+        opacity = self.slider("opacity", "Second slice's opacity", 0.8)
+        table = Table(
+            self.results.verdicts(), "pairs", lambda row: pair.param.update(value=pair.values[row.name])
         )
-        return [pn.Row(pair, color, self.stage, self.opacity), following(self.draw, pair, color), pairs]
+        return [pn.Row(pair, color, stage, opacity), following(self.draw, pair), table]
 
-    def draw(self, title: str, coloring: str) -> pn.Column:
-        row, color = self.rows[title], None if coloring == "Slice" else self.results.colorings[coloring]
-        pair = pl.Pair(self.adata, row.a, row.b)
+    def draw(self, title: str) -> pn.Column:
+        row = self.pairs[title]
+        pair, controls = (
+            pl.Pair(self.adata, row.a, row.b),
+            [self.controls[key] for key in ("stage", "opacity", "color")],
+        )
 
-        def overlay(stage: str, opacity: float) -> hv.Overlay:
-            return pair.overlay(_STAGES[stage], color, opacity=opacity, size=470)
+        def overlay(stage: str, opacity: float, coloring: str, window: Any) -> Any:
+            color = None if coloring == "Slice" else self.color
+            return pair.overlay(_STAGES[stage], color, opacity=opacity, size=450, window=window)
 
         outcome = f"{row.overlap:.0%} of {row.a} overlaps {row.b}."
         if row.verdict == "no match":
@@ -40,7 +54,19 @@ class Alignment(View):
         verdict = page.Html(
             f"{page.badge(row.verdict)} {page.text(f'{row.reason} {outcome}', 'name', 'span')}"
         )
-        details = [draw(size=215) for draw in (pair.matches, pair.warp, pair.left_out)]
-        details.append(pair.overlay(color=keys.CONFIDENCE, size=215))
-        main = hv.DynamicMap(pn.bind(overlay, self.stage, self.opacity), cache_size=1)
-        return pn.Column(words(verdict, "prose"), pn.Row(figure(main), figure(pl.grid(details, 2))))
+        details = [draw(size=190) for draw in (pair.matches, pair.left_out, pair.warp)]
+        details.append(pair.overlay(color=keys.CONFIDENCE, size=190))
+        main = self.figure(
+            "Overlay", live(overlay, *controls, sharpen=max(map(len, pair.rows)) > pl.MAX_DOTS)
+        )
+        parts = pn.Column(
+            words(verdict, "prose"), pn.FlexBox(main, self.figure("Details", pl.grid(details, 2)))
+        )
+        if self.visit.edit:
+            self.landmarks = Landmarks(self, pair, (row.a, row.b))
+            parts.append(self.landmarks)
+        return parts
+
+    def follow_edits(self) -> None:
+        if self.landmarks:
+            self.landmarks.follow_edits()

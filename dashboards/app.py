@@ -1,91 +1,150 @@
 """All views behind a dataset picker, with the state of the page in its address."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-import pandas as pd
 import panel as pn
+from bokeh.models import CustomJS
 
-from stkit.pl import Results, page
+from stkit.errors import InputError
+from stkit.pl import page
 
 from .alignment import Alignment
+from .annotate import Annotate
 from .benchmarks import Benchmarks
 from .domains import Domains
 from .markers import Markers
+from .parts import words
 from .stack import Stack
-from .view import attempt
+from .view import View, Visit
 
-_TITLES = {
-    "domains": "Domains",
-    "stack": "3D stack",
-    "alignment": "Alignment",
-    "markers": "Markers",
-    "benchmarks": "Benchmarks",
-}
 _TABS = """
 .bk-btn { background: none !important; border: 0 !important; border-radius: 6px !important; }
 .bk-btn { color: #c9dcea !important; font-size: 14px; padding: 7px 16px; }
 .bk-btn.bk-active { background: white !important; box-shadow: none !important; color: #12344d !important; }
 """
+# Panel's Location ignores Back in 1.9, and its `sync` would turn a slice named 007 into the number 7.
+_PUSH = "if (cb_obj.value != location.search) history.pushState(null, '', location.pathname + cb_obj.value)"
+_POP = """
+const address = [...Bokeh.documents[0].all_models].find(model => model.css_classes?.includes("address"))
+addEventListener("popstate", () => address.value = location.search)
+"""
+_LOST = """
+const cover = document.body.appendChild(document.createElement("dialog"))
+cover.innerHTML = `<style>dialog::backdrop { background: #f5f7faf0 }</style>
+    <p>The connection was lost, or you were logged out. Saved edits are safe.</p><a href="">Load the page again</a>`
+cover.style = "border: 1px solid #c3cad2; border-radius: 8px; font: 15px system-ui, sans-serif; padding: 8px 24px 24px"
+cover.oncancel = event => event.preventDefault()
+cover.showModal()
+"""
 
 
-def views(scores: pd.DataFrame) -> dict[str, Callable[..., Any]]:
-    """Each view by name, to call with `Results`."""
-    return {
-        "domains": Domains,
-        "stack": Stack,
-        "alignment": Alignment,
-        "markers": Markers,
-        "benchmarks": partial(Benchmarks, scores=scores),
-    }
+def views(edit: bool) -> dict[str, type[View]]:
+    """Each view by its name in a link."""
+    found = {"domains": Domains, "stack": Stack, "alignment": Alignment, "markers": Markers}
+    return found | {"benchmarks": Benchmarks} | ({"annotate": Annotate} if edit else {})
 
 
 class App(pn.viewable.Viewer):
-    """One visitor's page. `datasets` maps each name to a function that gives its shared `Results`."""
+    """One visitor's page. It follows the address, and the files of the dataset that it shows."""
 
-    def __init__(self, datasets: Mapping[str, Callable[[], Results]], scores: pd.DataFrame) -> None:
+    def __init__(self, catalog: Any, edit: bool, user: str | None) -> None:
         super().__init__()
-        self.datasets, self.views, self.location = datasets, views(scores), pn.state.location
-        # Location.sync would turn a slice named 007 into the number 7.
-        link = dict(parse_qsl(self.location.search.lstrip("?"))) if self.location else {}
-        self.dataset = pn.widgets.Select(options=list(datasets), width=260, align="center")
-        tabs = {title: name for name, title in _TITLES.items()}
+        self.catalog, self.edit, self.user, self.views = catalog, edit, user, views(edit)
+        self.view: View | None = None
+        self.search: str | None = None  # the address that the page shows
+        self.carried: dict[str, str] = {}  # the gene that the visitor chose
+        self.left: dict[tuple[str, str], dict[str, str]] = {}  # the controls of the views that were left
+        self.who = pn.widgets.TextInput(
+            value=user or "", placeholder="Your name, for edits", align="center", width=170
+        )
+        self.dataset = pn.widgets.Select(width=220, align="center")
+        tabs = {"3D stack" if name == "stack" else name.title(): name for name in self.views}
         self.tab = pn.widgets.RadioButtonGroup(options=tabs, align="center", stylesheets=[_TABS])
-        for key, widget in (("dataset", self.dataset), ("view", self.tab)):
-            widget.value = link[key] if link.get(key) in widget.values else widget.value
-            widget.param.watch(lambda _: self.open({}), "value")
+        self.address = pn.widgets.TextInput(
+            value=pn.state.location.search, visible=False, css_classes=["address"]
+        )
         self.body = pn.Column(sizing_mode="stretch_width", margin=(8, 14))
-        self.open(link)
+        self.follow_address(self.address.value)
 
-    def open(self, link: Mapping[str, str]) -> None:
-        with self.body.param.update(loading=True):
-            view = attempt(lambda: self.views[self.tab.value](self.datasets[self.dataset.value](), link))
-            self.body.objects = [view]
+        pn.bind(self.follow_address, self.address, watch=True)
+        pn.bind(self.switch, self.dataset, self.tab, watch=True)
+        self.address.jscallback(value=_PUSH)
+        pn.state.curdoc.js_on_event("document_ready", CustomJS(code=_POP))
+        pn.state.curdoc.js_on_event("connection_lost", CustomJS(code=_LOST))
+        pn.state.add_periodic_callback(self.follow_files, 1000)
 
-        def record(*_: Any) -> None:
-            if self.location:
-                state = {"dataset": self.dataset.value, "view": self.tab.value} | getattr(view, "state", {})
-                self.location.search = "?" + urlencode({key: value for key, value in state.items() if value})
+    def follow_address(self, search: str) -> None:
+        if search != self.search:
+            self.search, link = search, dict(parse_qsl(search.lstrip("?")))
+            self.carried = {"gene": link["gene"]} if "gene" in link else {}
+            first = next(iter(self.catalog.folders()), "")
+            self.open(link.pop("dataset", first), link.pop("view", "domains"), link)
 
-        for widget in getattr(view, "controls", {}).values():
-            widget.param.watch(record, "value")
-        record()
+    def switch(self, dataset: str, name: str) -> None:
+        """Go to another dataset or view, as it was left, and take the gene along."""
+        if (dataset, name) != self.place:
+            if self.view:
+                self.left[self.place] = self.view.state
+            self.open(dataset, name, self.left.get((dataset, name), {}) | self.carried)
+            self.record()
+
+    def open(self, dataset: str, name: str, link: Mapping[str, str], notice: str = "") -> None:
+        if name not in self.views:
+            name, notice = "domains", f"This server has no view {name!r}. This is Domains."
+        self.place, self.version = (dataset, name), self.catalog.version(dataset)
+        self.dataset.param.update(
+            options=list(dict.fromkeys([*self.catalog.folders(), dataset])), value=dataset
+        )
+        self.tab.value = name
+        try:
+            self.view = self.views[name](Visit(self.catalog, dataset, self.edit, self.who), link)
+        except InputError as error:
+            self.view, self.body.objects = None, [words(error, "box stkit-bad")]
+            return
+        self.view.warn(" ".join([notice, *self.view.refused]).strip())
+        self.body.objects = [self.view]
+        for widget in self.view.controls.values():
+            widget.param.watch(lambda _: self.record(), "value", precedence=1)
+        if gene := self.view.controls.get("gene"):
+            gene.param.watch(lambda event: self.carried.update(gene=event.new), "value")
+
+    def record(self) -> None:
+        """Put the state of the page in its address."""
+        state = dict(zip(("dataset", "view"), self.place, strict=True)) | (
+            self.view.state if self.view else {}
+        )
+        self.search = "?" + urlencode({key: value for key, value in state.items() if value})
+        self.address.value = self.search
+
+    def follow_files(self) -> None:
+        """Take in a rerun, a withdrawal, or someone's edit."""
+        names = list(dict.fromkeys([*self.catalog.folders(), self.place[0]]))
+        self.dataset.options = names
+        (run, edits), (new_run, new_edits) = self.version, self.catalog.version(self.place[0])
+        if new_run != run or (new_edits != edits and not self.view):
+            state = self.view.state if self.view else {}
+            self.open(*self.place, state, "The results have changed on disk. These are the new ones.")
+        elif new_edits != edits and self.view:
+            self.version = new_run, new_edits
+            try:
+                self.catalog.load(self.place[0])
+                self.view.follow_edits()
+            except InputError as error:
+                self.view.warn(error)
 
     def __panel__(self) -> pn.Column:
-        name = pn.pane.HTML(
-            page.text("stkit", "title", "b"),
-            align="center",
-            styles={"color": "white", "font-size": "18px"},
-            margin=(0, 14, 0, 24),
-        )
+        def light(markup: str, **look: Any) -> pn.pane.HTML:
+            style = ":host, a { color: white; }"
+            return pn.pane.HTML(markup, align="center", margin=(0, 14, 0, 24), stylesheets=[style], **look)
+
         header = pn.Row(
-            name,
-            self.dataset,
-            self.tab,
-            styles={"background": "#12344d"},
-            sizing_mode="stretch_width",
-            height=54,
+            light("<b>stkit</b>", styles={"font-size": "18px"}), self.dataset, self.tab, pn.HSpacer()
         )
-        return pn.Column(header, self.body, sizing_mode="stretch_width")
+        header.param.update(styles={"background": "#12344d"}, sizing_mode="stretch_width", height=54)
+        if self.user:
+            header.append(light(f'{page.text(self.user, "name", "span")} · <a href="logout">Log out</a>'))
+        elif self.edit:
+            header.append(self.who)
+        return pn.Column(header, self.body, self.address, sizing_mode="stretch_width")

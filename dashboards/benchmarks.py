@@ -1,6 +1,5 @@
 """Scores across methods and datasets."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -9,52 +8,57 @@ import panel as pn
 from stkit import pl
 from stkit.errors import InputError
 
-from .view import View, figure, following, table, words
+from .parts import Table, following, words
+from .view import View
+
+
+def like_for_like(scores: pd.DataFrame) -> pd.DataFrame:
+    """The scores of those slices or pairs on which every method that has that score was tried."""
+    score = ["dataset", "step", "metric"]
+    methods = scores.groupby(score)["method"].transform("nunique")
+    return scores[scores.groupby([*score, "subject"])["method"].transform("nunique") == methods]
 
 
 class Benchmarks(View):
-    """`scores` is `pl.read_scores` of every served dataset."""
-
-    def __init__(
-        self, results: pl.Results, link: Mapping[str, str] | None = None, *, scores: pd.DataFrame
-    ) -> None:
-        order = {name: place for place, name in enumerate(pl.GLOSSARY)}  # the most telling scores first
-        self.scores = scores.sort_values("metric", key=lambda names: names.map(order), kind="stable")
-        super().__init__(results, link)
-
     def build(self) -> list[Any]:
-        if self.scores.empty:
+        order = {name: place for place, name in enumerate(pl.GLOSSARY)}  # the most telling scores first
+        scores = self.visit.catalog.scores()
+        self.scores = scores = scores.sort_values("metric", key=lambda names: names.map(order), kind="stable")
+        if scores.empty:
             raise InputError("No scores: no served folder has any in its metrics.csv.")
-        by_step, own = self.scores.groupby("step", sort=False), self.scores["dataset"] == self.results.name
+        by_step, own = scores.groupby("step", sort=False), scores["dataset"] == self.results.name
         steps = by_step["method"].nunique().sort_values(ascending=False, kind="stable")
-        first = next(iter(steps.index[steps.index.isin(self.scores["step"][own])]), None)
-        step, self.several = (
-            self.select("step", "Step", list(steps.index), first),
-            self.scores["dataset"].nunique() > 1,
-        )
-        metrics = by_step["metric"].agg(lambda names: list(names.unique()))
+        first = next(iter(steps.index[steps.index.isin(scores["step"][own])]), None)
+        step = self.select("step", "Step", list(steps.index), first)
+        metrics = {name: list(names.unique()) for name, names in by_step["metric"]}
         metric = self.select("metric", "Score across datasets", metrics[step.value], width=220)
-        metric.visible = self.several
-        pn.bind(
-            lambda name: metric.param.update(options=metrics[name], value=metrics[name][0]), step, watch=True
+        metric.visible = scores["dataset"].nunique() > 1
+        self.watch(
+            lambda: metric.param.update(options=metrics[step.value], value=metrics[step.value][0]), "step"
         )
-        return [pn.Row(step, metric), following(self.draw, step, metric)]
+        charts = [following(self.own, step), *[following(self.across, step, metric)] * metric.visible]
+        return [pn.Row(step, metric), *charts, following(self.listing, step)]
 
-    def draw(self, step: str, metric: str) -> pn.Column:
+    def own(self, step: str) -> pn.Column:
+        scores = self.scores[(self.scores["step"] == step) & (self.scores["dataset"] == self.results.name)]
+        shown = like_for_like(scores)
+        if shown.empty:
+            raise InputError(f"{self.results.name} has no such scores that all its methods share.")
+        methods = shown["method"].nunique() > 1 or shown["subject"].nunique() > 20
+        shown = shown.assign(metric=shown["metric"].str.replace("_", " "))
+        bars = pl.bars(shown, "method" if methods else "subject", "value", by="metric")
+        meaning = "Bars are means over the slices or pairs on which every method was scored. "
+        caption = words(meaning * methods + pl.explain(scores["method"].unique()))
+        return pn.Column(words(self.results.name, "heading"), self.figure("Scores", bars), caption)
+
+    def across(self, step: str, metric: str) -> pn.Column:
+        scores = like_for_like(self.scores[(self.scores["step"] == step) & (self.scores["metric"] == metric)])
+        if scores.empty:
+            raise InputError("No dataset has this score for all its methods.")
+        bars = self.figure("Across datasets", pl.bars(scores, "method", "value", by="dataset", shared=True))
+        return pn.Column(words(f"{metric.replace('_', ' ')} in each dataset", "heading"), bars)
+
+    def listing(self, step: str) -> Table:
         scores = self.scores[self.scores["step"] == step]
-        own, across = scores[scores["dataset"] == self.results.name], scores[scores["metric"] == metric]
-        names = "method" if own["method"].nunique() > 1 or own["subject"].nunique() > 20 else "subject"
-        parts: list[Any] = [
-            words(self.results.name, "heading"),
-            words("This dataset has no such scores.", "note"),
-        ]
-        if len(own):
-            parts[1] = figure(
-                pl.bars(own.assign(metric=own["metric"].str.replace("_", " ")), names, "value", by="metric")
-            )
-        if self.several and len(across):
-            parts.append(words(f"{metric.replace('_', ' ')} in each dataset", "heading"))
-            parts.append(figure(pl.bars(across, "method", "value", by="dataset", shared=True)))
         wide = scores.pivot_table("value", ["dataset", "subject", "method"], "metric", sort=False)
-        meaning = words(f"Bars are means over slices or pairs. {pl.explain(wide.columns)}")
-        return pn.Column(*parts, meaning, table(wide.reset_index(), "scores"))
+        return Table(wide.reset_index(), "scores")

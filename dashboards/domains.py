@@ -1,20 +1,18 @@
 """Domains on the tissue, in the embedding, and across slices or conditions."""
 
 import json
-from functools import partial
 from typing import Any
 
 import holoviews as hv
 import numpy as np
 import panel as pn
 
-from stkit import io, keys, pl
-from stkit.errors import InputError
+from stkit import keys, pl
 
-from .view import View, attempt, figure, following, words
+from .parts import attempt, rewrite, words
+from .tissue import Tissue
 
 _CORNERS = 40  # of a lasso, so that it fits in a link
-_MOST_SLICES = 24
 
 
 def _is_polygon(text: str) -> bool:
@@ -22,48 +20,40 @@ def _is_polygon(text: str) -> bool:
     return corners.shape[1:] == (2,) and 2 < len(corners) <= _CORNERS
 
 
-class Domains(View):
+class Domains(Tissue):
     def build(self) -> list[Any]:
-        results = self.results
-        color, slices = self.select("color", "Colour by", list(results.colorings)), self.slices(6)
-        has_image = any(io.tissue_image(self.adata, name) for name in results.slices)
-        image = self.checkbox("image", "Tissue image", has_image)
-        opacity = self.slider("opacity", "Spot opacity", 0.7 if has_image else 1.0)
-        image.visible = opacity.visible = has_image
         self.lasso = self.control("lasso", pn.widgets.TextInput(value=""), _is_polygon)
-        clear = pn.widgets.Button(label="Clear the lasso", visible=self.lasso.rx() != "")
-        clear.on_click(lambda _: self.lasso.param.update(value=""))
-        left = pn.Column(following(self.maps, color, slices, image, opacity, self.lasso))
-        right = pn.Column(following(self.umap, color), clear, attempt(self.paga), width=470)
-        below = pn.FlexBox(attempt(self.sankey))
-        # Two slices leave room beside PAGA.
-        (left if len(results.slices) == 2 else below).append(attempt(self.composition))
-        return [pn.Row(color, image, opacity, slices), pn.Row(left, right), below]
+        controls, maps = self.tissue(list(self.results.colorings), most=6)
+        self.advice, self.repainted = words(), hv.streams.Counter()
+        clear = self.button("Clear the lasso", lambda: self.lasso.param.update(value=""))
+        clear.param.update(visible=self.lasso.rx() != "", align="start")
+        self.watch(self.recolor, "lasso")
+        self.recolor()
+        left = pn.Column(maps, self.advice, sizing_mode="stretch_width")
+        right = pn.Column(attempt(self.umap), clear, attempt(self.paga), width=450)
+        return [controls, pn.Row(left, right), pn.FlexBox(attempt(self.composition), attempt(self.sankey))]
 
-    def maps(self, coloring: str, slices: list[str], image: bool, opacity: float, lasso: str) -> pn.Column:
-        if not 0 < len(slices) <= _MOST_SLICES:
-            raise InputError(f"Tick from 1 to {_MOST_SLICES} slices.")
-        chosen = pl.lassoed(self.adata, json.loads(lasso)) if lasso and keys.UMAP in self.adata.obsm else None
-        columns, size = (1, 560) if len(slices) == 1 else (2, 290) if len(slices) <= 4 else (3, 190)
-        names = [name for name in self.results.slices if name in slices]
-        draw = partial(pl.spatial, image=image, opacity=opacity, columns=columns, size=size, live=True)
-        maps = draw(self.adata, self.results.colorings[coloring], slices=names, highlight=chosen)
-        advice = (
-            "Scroll to zoom, and drag to pan."
-            if chosen is None
-            else f"{chosen.sum():,} spots are in the lasso."
+    def recolor(self) -> None:
+        drawn = self.lasso.value and keys.UMAP in self.adata.obsm
+        self.chosen = pl.lassoed(self.adata, json.loads(self.lasso.value)) if drawn else None
+        super().recolor()
+        self.repainted.event()
+        advice = "Scroll to zoom, and drag to pan."
+        rewrite(
+            self.advice, advice if self.chosen is None else f"{self.chosen.sum():,} spots are in the lasso."
         )
-        return pn.Column(figure(maps), words(advice))
 
-    def umap(self, coloring: str) -> Any:
+    def umap(self) -> Any:
         self.results.need(keys.UMAP in self.adata.obsm, "embedding", "embed")
-        color, tools = self.results.colorings[coloring], ["lasso_select", "wheel_zoom", "reset", "save"]
-        plot = pl.umap(self.adata, color, title="UMAP: drag around spots to find them", size=290)
-        self.stream = hv.streams.Lasso(
-            source=plot.opts(backend="bokeh", default_tools=tools, active_tools=tools[:1])
-        )
-        self.stream.add_subscriber(self.remember)
-        return figure(plot)
+        title, tools = "UMAP: drag around spots to find them", ["lasso_select", "wheel_zoom", "reset"]
+
+        def draw(**_: Any) -> Any:
+            plot = pl.umap(self.adata, self.paint, highlight=self.chosen, title=title, size=280)
+            return plot.opts(backend="bokeh", default_tools=tools, active_tools=tools[:1])
+
+        plot = hv.DynamicMap(draw, streams=[self.repainted])
+        self.stream = hv.streams.Lasso(source=plot, subscribers=[self.remember])
+        return self.figure("UMAP", plot)
 
     def remember(self, geometry: np.ndarray | None) -> None:
         if geometry is not None and len(geometry) > 2:
@@ -71,12 +61,15 @@ class Domains(View):
             self.lasso.value = json.dumps(corners, separators=(",", ":"))
 
     def paga(self) -> Any:
-        return figure(pl.paga(self.adata, self.results.table("paga")))
+        return self.figure("PAGA", pl.paga(self.adata, self.results.table("paga")))
 
     def composition(self) -> Any:
         self.results.need(self.results.has(keys.DOMAIN), "domains", "domains")
-        return figure(pl.composition(self.adata, by=self.results.comparison))
+        groups = keys.EDITED if self.results.has(keys.EDITED) else keys.DOMAIN
+        return self.figure("Composition", pl.composition(self.adata, groups, by=self.results.comparison))
 
     def sankey(self) -> Any:
         flows = self.results.table("label_flows")
-        return figure(pl.sankey(flows, colors=pl.palette(self.adata, self.results.label_key)))
+        return self.figure(
+            "Label flows", pl.sankey(flows, colors=pl.palette(self.adata, self.results.label_key))
+        )

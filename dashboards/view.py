@@ -1,47 +1,97 @@
-"""What all views share: controls that a link can set, figures that follow them, and tables."""
+"""What all views share: controls that a link can set, a line for notices, and figures to save."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from html import escape
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import partial
+from getpass import getuser
 from io import BytesIO
 from typing import Any
 
-import holoviews as hv
-import pandas as pd
 import panel as pn
-from bokeh.models.widgets.tables import ScientificFormatter
-from bokeh.themes import Theme
 
 from stkit import pl
 from stkit.errors import InputError
-from stkit.pl import Results, page
 
+from .parts import plot_pane, rewrite, settled, words
+
+GENE = "Gene"
 _WRAP = """
-.bk-input-group { flex-wrap: wrap; gap: 2px 14px; max-height: 64px; overflow-y: auto; }
+.bk-input-group { flex-wrap: wrap; gap: 2px 14px; max-height: 88px; overflow-y: auto; }
 label { margin: 0 !important; }
 """
-_THEME = Theme(json={"attrs": {"Toolbar": {"logo": None}}})
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What a visitor looks at and may do. `who` holds the name under which their edits are saved."""
+
+    catalog: Any
+    dataset: str
+    edit: bool = False
+    who: pn.widgets.TextInput = field(default_factory=lambda: pn.widgets.TextInput(value=getuser()))
+
+    def editor(self) -> str:
+        """The name to save an edit under."""
+        if not (name := self.who.value.strip()):
+            raise InputError("Type your name at the top right first. Each edit is saved with it.")
+        return name
 
 
 class View(pn.viewable.Viewer):
     """One page on one dataset. Each visitor gets a new one, so no widget is shared.
 
-    `link` holds the controls' first values as text, the way `state` gives them.
+    `link` holds the controls' first values as text, the way `state` gives them. `refused` says which were not used.
     """
 
-    def __init__(self, results: Results, link: Mapping[str, str] | None = None) -> None:
+    def __init__(self, visit: Visit, link: Mapping[str, str]) -> None:
         super().__init__()
-        self.results, self.adata, self.link = results, results.adata, link or {}
+        self.visit, self.link = visit, link
+        self.results, self.edits = visit.catalog.load(visit.dataset)
+        self.adata = self.results.adata
         self.controls: dict[str, Any] = {}
-        self.layout = pn.Column(*attempt(self.build, lambda note: [note]), sizing_mode="stretch_width")
+        self.refused: list[str] = []
+        self.figures: dict[str, Any] = {}
+        self.notice = words()
+        try:
+            self.rows = self.build()
+        except InputError as missing:
+            self.rows = [words(missing, "note")]
+        self.warn(" ".join(self.refused))
 
     def __panel__(self) -> pn.Column:
-        return self.layout
+        saving = [self._saving()] if self.figures else []
+        return pn.Column(self.notice, *self.rows, *saving, sizing_mode="stretch_width")
 
     def build(self) -> list[Any]:
         """The rows of the page."""
         raise NotImplementedError
+
+    def follow_edits(self) -> None:
+        """Someone has saved an edit."""
+
+    def warn(self, text: Any) -> None:
+        """Say at the top of the page what did not work, or nothing."""
+        rewrite(self.notice, text, "box stkit-warn")
+
+    def figure(self, title: str, plot: Any) -> pn.pane.HoloViews:
+        """A figure that can be saved under `title`."""
+        self.figures[title] = plot
+        return plot_pane(plot)
+
+    def _saving(self) -> pn.Row:
+        which = pn.widgets.Select(label="Save a figure", options=list(self.figures), width=170)
+        row = pn.Row(which)
+
+        def content(kind: str) -> BytesIO:
+            return BytesIO(pl.to_bytes(self.figures[which.value], kind))
+
+        for kind in ("pdf", "svg", "png"):
+            name = which.rx().lower().replace(" ", "_") + f".{kind}"
+            save = partial(content, kind)
+            row.append(pn.widgets.FileDownload(callback=save, filename=name, label=kind.upper(), align="end"))
+        return row
 
     @property
     def state(self) -> dict[str, str]:
@@ -51,17 +101,31 @@ class View(pn.viewable.Viewer):
 
     def control(self, key: str, widget: Any, valid: Callable[[Any], bool]) -> Any:
         """Register a widget, and give it the link's value if that is valid."""
-        with suppress(KeyError, ValueError, TypeError):
-            value = self.link[key] if isinstance(widget.value, str) else json.loads(self.link[key])
-            widget.value = value if valid(value) else widget.value
         self.controls[key] = widget
+        if key in self.link:
+            try:
+                value = self.link[key] if isinstance(widget.value, str) else json.loads(self.link[key])
+                if not valid(value):
+                    raise ValueError(value)
+                widget.value = value
+            except (ValueError, TypeError):
+                instead = self.state[key] or "none"
+                self.refused.append(
+                    f"{self.results.name} has no {key} {self.link[key]!r}. This is {instead}."
+                )
         return widget
 
     def select(
-        self, key: str, label: str, options: Sequence[str], first: str | None = None, width: int = 170
+        self,
+        key: str,
+        label: str,
+        options: Sequence[str] | dict[str, str],
+        first: str | None = None,
+        width: int = 170,
     ) -> Any:
-        widget = pn.widgets.Select(label=label, options=list(options), value=first or options[0], width=width)
-        return self.control(key, widget, options.__contains__)
+        widget = pn.widgets.Select(label=label, options=options, width=width)
+        widget.value = first or widget.value
+        return self.control(key, widget, widget.values.__contains__)
 
     def slider(self, key: str, label: str, first: float, most: float = 1) -> Any:
         widget = pn.widgets.FloatSlider(label=label, value=first, end=most, step=0.05, width=170, align="end")
@@ -74,84 +138,72 @@ class View(pn.viewable.Viewer):
     def slices(self, most: int) -> Any:
         """A toggle for each slice. The first `most` are on."""
         names = list(self.results.slices)
-        widget = pn.widgets.CheckBoxGroup(options=names, value=names[:most], inline=True, stylesheets=[_WRAP])
-        widget.param.update(align="end", margin=12, sizing_mode="stretch_width")
         return self.control(
-            "slices", widget, lambda chosen: isinstance(chosen, list) and set(chosen) <= set(names)
+            "slices",
+            ticks(names, names[:most]),
+            lambda chosen: isinstance(chosen, list) and set(chosen) <= set(names),
         )
 
     def gene(self) -> Any:
-        """A search box that starts on the best marker."""
+        """A search box that starts on the best marker. `widget.value` is always a gene that was measured."""
         genes = sorted(self.results.genes, key=str.casefold)  # so that an exact name is the first suggestion
         first, spelled = (self.results.top_genes(1) or genes)[0], {gene.casefold(): gene for gene in genes}
-        widget = pn.widgets.AutocompleteInput(
-            label="Gene", options=genes, value=first, width=170, restrict=False
-        )
-        widget.param.update(case_sensitive=False, min_characters=1 + (len(genes) > 5000))
+        chosen = self.control("gene", pn.widgets.TextInput(value=first), self.results.genes.__contains__)
+        self.search = pn.widgets.AutocompleteInput(label="Gene", options=genes, value=chosen.value, width=170)
+        self.search.param.update(restrict=False, case_sensitive=False, min_characters=1 + (len(genes) > 5000))
 
-        def settle(event: Any) -> None:
-            """Mend the case of a name. For one that was not measured, go back to the last."""
-            if event.new not in self.results.genes:
-                widget.value = spelled.get((event.new or "").strip().casefold(), event.old)
+        def settle(typed: str) -> None:
+            key = (typed or "").strip().casefold()
+            gene = typed if typed in self.results.genes else spelled.get(key)
+            if gene is not None:
+                chosen.value = self.search.value = gene
+                self.warn("")
+            elif key:
+                close = get_close_matches(key, [name for name in spelled if name[:1] == key[0]], 1)
+                advice = f" Did you mean {spelled[close[0]]}?" if close else ""
+                self.warn(f"{self.results.name} has no gene {typed!r}.{advice} This is still {chosen.value}.")
 
-        widget.param.watch(settle, "value")
-        return self.control("gene", widget, self.results.genes.__contains__)
+        pn.bind(settle, self.search, watch=True)
+        pn.bind(lambda gene: self.search.param.update(value=gene), chosen, watch=True)
+        return chosen
+
+    def coloring(self, titles: Sequence[str]) -> list[Any]:
+        """Controls that choose one of `titles` or a gene. `color` gives their choice."""
+        choice = self.select("color", "Colour by", [*titles, GENE])
+        self.gene()
+        self.search.visible = choice.rx() == GENE
+        return [choice, self.search]
+
+    @property
+    def color(self) -> Any:
+        """The column of `obs`, or the values of the gene, to colour by."""
+        if (title := self.controls["color"].value) != GENE:
+            return self.column(title)
+        gene = self.controls["gene"].value
+        return pl.Paint.of(self.results.expression(gene), title=f"{gene}, {self.results.measured.unit}")
+
+    def column(self, title: str) -> str:
+        """The column of `obs` under a title. With no edit, or none any more, edited domains are the run's."""
+        colorings = self.results.colorings
+        return colorings.get(title) or next(iter(colorings.values()))
+
+    def watch(self, update: Callable[[], Any], *keys: str) -> None:
+        """Call `update` whenever one of these controls changes."""
+        pn.bind(lambda *_: self.act(update), *(settled(self.controls[key]) for key in keys), watch=True)
+
+    def act(self, action: Callable[[], Any]) -> None:
+        """Do something, and say why if it cannot be done."""
+        self.warn("")
+        try:
+            action()
+        except InputError as error:
+            self.warn(error)
+
+    def button(self, label: str, action: Callable[[], Any]) -> pn.widgets.Button:
+        return pn.widgets.Button(label=label, on_click=lambda _: self.act(action), align="end")
 
 
-def words(content: Any, kind: str = "caption") -> pn.pane.HTML:
-    """Text, which stays text whatever it holds."""
-    return pn.pane.HTML(page.text(content, kind), stylesheets=[page.CSS], margin=(0, 10))
-
-
-def attempt(draw: Callable[[], Any], wrap: Callable[[Any], Any] = lambda note: note) -> Any:
-    """What `draw` makes, or a note on what is missing."""
-    try:
-        return draw()
-    except InputError as missing:
-        return wrap(words(missing, "note"))
-
-
-def figure(plot: Any) -> pn.pane.HoloViews:
-    """A HoloViews figure that zooms on its own."""
-    # Beside a bare plot, Bokeh 3.9 never lays out the grids in nested rows and columns. So all are grids.
-    panels = plot if isinstance(plot, hv.Layout) else pl.grid([plot], 1)
-    return pn.pane.HoloViews(panels, backend="bokeh", linked_axes=False, theme=_THEME)
-
-
-def following(draw: Callable[..., Any], *widgets: Any) -> Any:
-    """Draw again whenever a widget changes. Sliders count once they are let go."""
-    sources = [
-        widget.param["value_throttled" if "value_throttled" in widget.param else "value"]
-        for widget in widgets
-    ]
-    redraw = pn.bind(lambda *_: attempt(lambda: draw(*(widget.value for widget in widgets))), *sources)
-    return pn.param.ParamFunction(redraw, loading_indicator=True)
-
-
-def table(frame: pd.DataFrame, name: str, on_row: Callable[[pd.Series], Any] | None = None) -> pn.Column:
-    """A sortable table and its download button."""
-    frame = frame.reset_index(drop=True)
-    shown = frame.astype({title: str for title, column in frame.items() if column.dtype == "category"})
-    numbers = ScientificFormatter(precision=3, nan_format="–")
-    formats = {
-        title: numbers if column.dtype.kind == "f" else {"type": "plaintext"}
-        for title, column in frame.items()
-    }
-    grid = pn.widgets.Tabulator(
-        shown,
-        titles={title: escape(str(title).replace("_", " ")) for title in frame},  # headings run HTML
-        formatters=formats,
-        show_index=False,
-        disabled=True,
-        selectable=1 if on_row else False,
-        pagination="remote" if len(frame) > 12 else None,
-        page_size=12,
-        layout="fit_data_table",
-        stylesheets=[".tabulator { font-size: 13px; }"],
-    )
-    if on_row:
-        grid.on_click(lambda event: on_row(frame.iloc[event.row]))
-    download = pn.widgets.FileDownload(
-        callback=lambda: BytesIO(page.csv_bytes(frame)), filename=f"{name}.csv", label="Download CSV"
-    )
-    return pn.Column(grid, download)
+def ticks(names: list[str], chosen: list[str]) -> pn.widgets.CheckBoxGroup:
+    """Check boxes in as many lines as they need."""
+    look = {"align": "end", "margin": 12, "sizing_mode": "stretch_width", "stylesheets": [_WRAP]}
+    return pn.widgets.CheckBoxGroup(options=names, value=chosen, inline=True, **look)

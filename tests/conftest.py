@@ -76,16 +76,16 @@ def results(runs):
 @pytest.fixture(scope="session")
 def start_server():
     @contextmanager
-    def start(folders, **environment):
+    def start(folders, *options, port=None, **environment):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "stkit", "serve", *map(str, folders), "--port", str(port)]
+            port = port or probe.getsockname()[1]
+        command = [sys.executable, "-m", "stkit", "serve", *map(str, folders), "--port", str(port), *options]
         clean = {key: value for key, value in os.environ.items() if not key.startswith("STKIT_")}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=clean | environment) as process:
             try:
                 assert f"localhost:{port}" in process.stdout.readline()
-                yield SimpleNamespace(url=f"http://localhost:{port}/", port=port, pid=process.pid)
+                yield SimpleNamespace(url=f"http://localhost:{port}/", port=port, process=process)
             finally:
                 process.terminate()
 
@@ -111,18 +111,22 @@ class Tab:
         const glyphs = views.filter(view => view.model.type == "GlyphRenderer").map(({model}) =>
             [model.data_source.data, model.glyph.fill_alpha, model.glyph.fill_color?.transform?.high]);
         const traces = views.filter(view => view.model.type.endsWith("PlotlyPlot")).map(view =>
-            view.container?._fullData?.map(trace => [trace.x, trace.z, trace.marker.color]));
-        return JSON.stringify([glyphs, traces]);
+            view.container?._fullData?.map(trace => [trace.x, trace.z, trace.marker?.color]));
+        const digest = array => array.reduce((sum, value, place) => sum + (value || 0) * (place % 7 + 1), 0);
+        return JSON.stringify([glyphs, traces], (_, value) => ArrayBuffer.isView(value) ? digest(value) : value);
     }"""
+    PLOTS = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
     IDLE = """window.Bokeh?.documents?.length >= Math.max(1, document.querySelectorAll('.stkit-plot').length)
         && Bokeh.documents.every(doc => doc.is_idle)"""
 
     def __init__(self, browser):
-        self.page, self.faults = browser.new_page(viewport={"width": 1366, "height": 900}), []
+        # The TLS test signs its own certificate.
+        context = browser.new_context(viewport={"width": 1280, "height": 900}, ignore_https_errors=True)
+        self.page, self.faults = context.new_page(), []
         self.page.set_default_timeout(90_000)
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
-        local = ("file:", "data:", "blob:", "http://localhost:", "http://127.0.0.1:")
+        local = ("file:", "data:", "blob:", "http://localhost:", "https://localhost:", "http://127.0.0.1:")
         self.page.route(lambda url: not url.startswith(local), self._refuse)
 
     def _refuse(self, route):
@@ -140,10 +144,27 @@ class Tab:
 
     def plots(self):
         """Each plot's title, and whether it was given room."""
-        figures = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
         return self.page.evaluate(
-            f"{figures}.map(view => [view.model.title.text, view.frame.bbox.width > 100])"
+            f"{self.PLOTS}.map(view => [view.model.title.text, view.frame.bbox.width > 100])"
         )
+
+    def point(self, title, x, y, last=False):
+        """The place on the screen that lies at these shares of a plot's frame."""
+        locate = f"""([title, x, y]) => {{
+            const view = {self.PLOTS}.filter(view => view.model.title.text.startsWith(title)).at({-last});
+            view.el.scrollIntoView({{block: "nearest"}});
+            const box = view.el.getBoundingClientRect(), frame = view.frame.bbox;
+            return [box.x + frame.x + x * frame.width, box.y + frame.y + y * frame.height];
+        }}"""
+        return self.page.evaluate(locate, [title, x, y])
+
+    def lasso(self, title, left, right):
+        """Drag around a band of a plot, from top to bottom."""
+        self.page.mouse.move(*self.point(title, left, 0.02))
+        self.page.mouse.down()
+        for x, y in [(right, 0.02), (right, 0.98), (left, 0.98)]:
+            self.page.mouse.move(*self.point(title, x, y), steps=3)
+        self.page.mouse.up()
 
     @contextmanager
     def redrawing(self):
@@ -161,7 +182,7 @@ def new_tab(browser):
     yield lambda: tabs.append(Tab(browser)) or tabs[-1]
     outcomes = [(tab.faults, tab.page.evaluate("window.ran")) for tab in tabs]
     for tab in tabs:
-        tab.page.close()
+        tab.page.context.close()
     assert outcomes == [([], None)] * len(tabs)
 
 

@@ -36,13 +36,7 @@ def apply_edits(adata: AnnData, folder: PathLike) -> None:
     `uns["stkit"]["edits"]` lists every edit with `who`, `when`, `kind`, `what` and a `status`: "current",
     "undone", or "other inputs" if none of the slices that it was made on is in `adata`.
     """
-    record = adata.uns.get(keys.UNS, {})
-    if record.pop("edits", None) is not None and keys.EDITED in adata.obs:
-        del adata.obs[keys.EDITED]
-    if (edits := Edits(adata, folder)).entries:
-        _access.record(adata)["edits"] = edits.history()
-    if edits.edited:
-        adata.obs[keys.EDITED] = edits.labels
+    Edits(adata, folder).store()
 
 
 def read_landmarks(adata: AnnData, folder: PathLike) -> dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]:
@@ -54,14 +48,14 @@ def read_landmarks(adata: AnnData, folder: PathLike) -> dict[tuple[str, str], tu
 
 
 class Edits:
-    """One editor's view of the edits in a run's `folder`, as they apply to `adata`, which is never changed.
+    """The edits in a run's `folder`, as they apply to `adata`. Only `store` changes `adata`.
 
     Attributes
     ----------
     labels
         Each spot's group after the edits.
-    named, drawn
-        Whether an edit gave the spot its name, and whether it ever lay in a lasso.
+    marked, drawn
+        Whether a person gave the spot its name, and whether it ever lay in a lasso.
     edited
         Whether any current edit names tissue.
     """
@@ -83,13 +77,25 @@ class Edits:
             self._replay()
         return changed
 
-    def label(self, kind: str, labels: pd.Categorical, *, who: str, what: str) -> None:
+    def store(self) -> None:
+        """Write the edits into `adata`, as `apply_edits` describes."""
+        adata = self.adata
+        if adata.uns.get(keys.UNS, {}).pop("edits", None) is not None and keys.EDITED in adata.obs:
+            del adata.obs[keys.EDITED]
+            adata.uns.pop(f"{keys.EDITED}_colors", None)
+        if self.entries:
+            _access.record(adata)["edits"] = self.history()
+        if self.edited:
+            adata.obs[keys.EDITED] = self.labels
+
+    def label(self, kind: str, labels: pd.Categorical, *, who: str, what: str, seen: Any = None) -> None:
         """Save an edit that gives each spot with a value in `labels` that name.
 
         `kind` is "name", "merge", "split", "lasso", "spread", or "cut" for domains that take the place of the
-        run's own, under all names. It is refused if those spots have changed since the last `refresh`.
+        run's own, under all names. It is refused if those spots are no longer as in `seen`, the `labels` that the
+        editor looked at.
         """
-        seen, touched, pieces = self.labels, labels.codes >= 0, []
+        seen, touched, pieces = self.labels if seen is None else seen, labels.codes >= 0, []
         for name, rows in self._rows.items():
             if touched[rows].any():
                 xy = np.asarray(self.adata.obsm[keys.SPATIAL])[rows, :2]
@@ -114,12 +120,13 @@ class Edits:
         with self._saving() as entries:
             entries.append(_stamp(who) | {"kind": "landmark", "what": what, "slices": ends})
 
-    def undo(self, *, who: str, landmark: bool = False) -> str:
-        """Undo this person's last edit of names, or last landmark, and say which. It stays in the file."""
+    def undo(self, *, who: str, pair: tuple[str, str] | None = None) -> str:
+        """Undo this person's last edit of names, or last landmark on `pair`, and say which. It stays in the file."""
         with self._saving() as entries:
             for number, entry in reversed(list(enumerate(entries))):
-                own = entry["who"] == who and (entry["kind"] == "landmark") == landmark
-                if own and self._pieces(entry):
+                slices, landmark = set(self._pieces(entry)), entry["kind"] == "landmark"
+                meant = landmark and slices == set(pair) if pair else not landmark
+                if entry["who"] == who and slices and meant:
                     entries[number] = entry | {"undone": _stamp(who)}
                     return entry["what"]
             raise InputError(f"{who} has nothing to undo here.")
@@ -202,7 +209,7 @@ class Edits:
         domains = pd.Categorical(self.adata.obs.get(keys.DOMAIN, np.full(count, np.nan)))
         numbers = {str(name): number for number, name in enumerate(domains.categories)}
         base, names, self.drawn = domains.codes.astype(np.int32), np.full(count, -1), np.zeros(count, bool)
-        visited, self.edited = np.zeros(count, bool), False
+        visited, self.marked, self.edited = np.zeros(count, bool), np.zeros(count, bool), False
         for entry in self.entries:
             if entry["kind"] == "landmark" or not (pieces := self._pieces(entry)):
                 continue
@@ -214,26 +221,37 @@ class Edits:
                 painted[ordered] = np.append(codes, -1)[_decode(places, piece["runs"])]
                 visited[ordered] = True
             if entry["kind"] == "cut":  # slices that were added since follow their domains
-                base = _completed(painted, domains.codes, painted >= 0, 0)
+                base = _completed(painted, domains.codes.astype(int), painted >= 0, 0)
             else:
                 names = np.where(painted >= 0, painted, names)
                 self.drawn |= (painted >= 0) & (entry["kind"] == "lasso")
+                self.marked[painted >= 0] = entry["kind"] in ("name", "merge", "lasso")
         # After a rerun, a name also takes its domain's new fringes and new slices.
         names = _completed(names, base, visited & ~self.drawn, _MOSTLY)
-        self.named = names >= 0
-        labels = pd.Categorical.from_codes(np.where(self.named, names, base), list(numbers))
-        used = np.bincount(labels.codes + 1, minlength=len(numbers) + 1)[1:] > 0
-        self.labels = labels.set_categories(labels.categories[used])
+        codes = np.where(names >= 0, names, base)
+        # Groups take the place, and so the colour, of the domain that they hold most of.
+        shares = _votes(codes, base)[:-1, :-1]
+        used = np.flatnonzero(np.bincount(codes + 1)[1:])
+        order = pd.unique(np.r_[shares[shares.any(axis=1)].argmax(axis=1) if shares.any() else used, used])
+        labels = pd.Categorical.from_codes(codes, list(numbers))
+        self.labels = labels.set_categories(labels.categories[order])
+
+
+def _votes(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """How often each group has each code. The last row and column stand for −1."""
+    votes = np.zeros((groups.max(initial=-1) + 2, codes.max(initial=-1) + 2), int)
+    np.add.at(votes, (groups, codes), 1)
+    return votes
 
 
 def _completed(codes: np.ndarray, groups: np.ndarray, voters: np.ndarray, share: float) -> np.ndarray:
     """Fill in each missing code (−1) with its group's commonest, if over `share` of its `voters` have that."""
-    votes = np.zeros((int(groups.max()) + 2, int(codes.max()) + 2))  # the last row and column stand for −1
-    np.add.at(votes, (groups[voters], codes[voters]), 1)
+    votes = _votes(codes[voters], groups[voters])[:-1]
     best = votes.argmax(axis=1)
-    wins = (votes.max(axis=1) > share * votes.sum(axis=1)) & (best < votes.shape[1] - 1)
-    wins[-1] = False
-    return np.where(codes >= 0, codes, np.where(wins, best, -1)[groups])
+    wins = np.flatnonzero((votes.max(axis=1) > share * votes.sum(axis=1)) & (best < votes.shape[1] - 1))
+    fill = np.full(groups.max() + 2, -1)
+    fill[wins] = best[wins]
+    return np.where(codes >= 0, codes, fill[groups])
 
 
 def _z_order(xy: np.ndarray) -> np.ndarray:

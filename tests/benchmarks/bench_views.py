@@ -1,84 +1,143 @@
-"""Size and time of the report, time to switch gene in a browser, and the memory of ten visitors."""
+"""How long each dashboard action takes in a browser, and the memory of ten visitors.
 
+It runs on DLPFC and on a million simulated cells, or on copies of the finished runs that STKIT_RUNS lists.
+"""
+
+import os
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
-import anndata
-import numpy as np
 import psutil
 from playwright.sync_api import sync_playwright
-from scipy import sparse
 
-from stkit import datasets, io, report
+from stkit import io
 from stkit.pipeline import Options, run
-from tests.benchmarks.measure import DATA, saved, seconds
+from tests import cases
+from tests.benchmarks.measure import DATA, saved
+from tests.conftest import Tab
 
-COPIES = 100
-FIGURES = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
-IDLE = "window.Bokeh?.documents?.length && Bokeh.documents.every(doc => doc.is_idle)"
-# From the choice of a gene until all four figures have it and two more frames have been painted
-SWITCH = f"""async gene => {{
-    const frame = () => new Promise(requestAnimationFrame), start = performance.now();
-    [...Bokeh.documents[0].all_models].find(model => model.type.endsWith("AutocompleteInput")).value = gene;
-    const figures = {FIGURES};
-    while (!figures.every(view => view.model.title.text.startsWith(gene + ","))) await frame();
-    await frame(); await frame();
-    return (performance.now() - start) / 1000;
-}}"""
-
-
-def enlarged(small):
-    random, large = np.random.default_rng(0), anndata.concat([small] * COPIES, merge="same", index_unique="-")
-    for key in large.obsm:
-        if key.startswith("spatial") or key == "X_umap":
-            large.obsm[key][:, :2] += random.normal(0, 0.005 * np.ptp(small.obsm[key][:, 0]), (len(large), 2))
-    large.obsp = {key: sparse.block_diag([plan / COPIES] * COPIES, "csr") for key, plan in small.obsp.items()}
-    large.uns = small.uns
-    return large
+# Notes when the visitor last did something, and when the server's last message had been painted.
+CLOCK = """
+for (const kind of ["pointerup", "keydown", "input", "wheel"])
+    addEventListener(kind, () => window.asked = performance.now(), true)
+window.WebSocket = class extends WebSocket {
+    constructor(...given) {
+        super(...given)
+        const paint = () => requestAnimationFrame(() => window.answered = performance.now())
+        this.addEventListener("message", () => requestAnimationFrame(paint))
+    }
+}
+"""
 
 
-def prepared(work):
-    """A run on DLPFC, and one on 10,000 simulated cells that is repeated a hundred times with jitter."""
-    options = Options(template=None, n_domains=7)
-    yield run(io.sources(sorted(DATA.glob("dlpfc/*.h5ad"))), work / "dlpfc", options)
-    tissue = datasets.layered_tissue(n_slices=2, n_spots=5050, n_genes=300, cells=True, bend=0.03)
-    small = run(io.sources(saved(work, [tissue])), work / "cells", options)
-    for name in ("results.h5ad", "center.h5ad"):
-        io.save(enlarged(io.load(small / name)), work / "million" / name)
-    shutil.copy(small / "metrics.csv", work / "million")
-    yield work / "million"
+def finished_runs(work):
+    for folder in map(Path, filter(None, os.environ.get("STKIT_RUNS", "").split(os.pathsep))):
+        yield shutil.copytree(
+            folder, work / folder.name, ignore=shutil.ignore_patterns(".stkit", "edits.json")
+        )
+    if not os.environ.get("STKIT_RUNS"):
+        yield run(io.sources(sorted(DATA.glob("dlpfc/*.h5ad"))), work / "dlpfc", Options(template=None))
+        files = saved(work, cases.simulated(n_spots=500_000, n_genes=300, cells=True, bend=0.02))
+        yield run(io.sources(files), work / "million", Options(template=None))
 
 
-def dashboards(folder):
+@contextmanager
+def serving(folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    server = psutil.Popen(
-        [sys.executable, "-m", "stkit", "serve", folder, "--port", str(port)], stdout=subprocess.PIPE
-    )
+    command = [
+        sys.executable,
+        "-c",
+        "import stkit, sys; stkit.serve.serve(sys.argv[1], port=int(sys.argv[2]), edit=True)",
+        folder,
+        str(port),
+    ]
+    server = psutil.Popen(command, stdout=subprocess.PIPE)
     try:
         server.stdout.readline()
         with sync_playwright() as playwright:
-            browser, memory = playwright.chromium.launch(executable_path=shutil.which("chromium")), []
-            for visitor in range(10):
-                page = browser.new_page(viewport={"width": 1366, "height": 800})
-                page.goto(f"http://localhost:{port}/?view=markers", timeout=120_000)
-                page.wait_for_function(IDLE, timeout=120_000)
-                if not visitor:
-                    names = anndata.read_h5ad(folder / "center.h5ad", backed="r").var_names
-                    times = [page.evaluate(SWITCH, gene) for gene in names[10:120:10]]
-                memory.append(server.memory_info().rss / 1e6)
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            yield server, f"http://localhost:{port}/", browser
     finally:
         server.terminate()
-    return {"Switch gene, s": np.median(times), "1 visitor, MB": memory[0], "10 visitors, MB": memory[-1]}
 
 
-def pages(work):
-    for folder in prepared(work):
-        row = {"Result": folder.name, "Report, s": seconds(report.build, folder)}
-        yield row | {"Report, MB": (folder / "report.html").stat().st_size / 1e6} | dashboards(folder)
+def actions(tab):
+    """Does one thing after another, and yields the name of each."""
+    page = tab.page
+
+    def choose(label, index):
+        page.get_by_label(label, exact=True).select_option(index=index)
+
+    def press(name):
+        page.get_by_role("button", name=name, exact=True).click()
+
+    def enter(label, text):
+        page.get_by_label(label, exact=True).fill(text)
+        page.keyboard.press("Enter")
+
+    yield "Domains: recolour", choose("Colour by", 1)
+    yield "Domains: lasso", tab.lasso("UMAP", 0.1, 0.5)
+    yield "Open Markers", press("Markers")
+    for row in (1, 2):
+        yield "Markers: gene", page.locator(".tabulator-cell[tabulator-field=gene]").nth(row).click()
+    yield "Markers: filter", choose("Group", 1)
+    yield "Markers: slice", choose("Slice", 0)
+    yield "Open Alignment", press("Alignment")
+    yield "Alignment: positions", choose("Positions", 0)
+    yield "Open 3D stack", press("3D stack")
+    yield "3D stack: recolour", choose("Colour by", 1)
+    yield "Open Benchmarks", press("Benchmarks")
+    yield "Open Domains", press("Domains")
+    page.get_by_placeholder("Your name").fill("benchmark")
+    yield "Open Annotate", press("Annotate")
+    page.get_by_label("Number of domains").fill("5")
+    yield "Annotate: cut", press("Use this number")
+    yield "Annotate: tick, with markers", page.get_by_label("1", exact=True).check()
+    yield "Annotate: split", press("Split")
+    for name, span in {"left": (0.2, 0.4), "right": (0.6, 0.8)}.items():
+        yield "Annotate: lasso, with markers", tab.lasso("", *span)
+        enter("Name", name)
+        yield "Annotate: name", press("Name or merge")
+    yield "Annotate: spread", press("Spread marks to all slices")
+    yield "Annotate: undo", press("Undo")
 
 
-PARTS = [pages]
+def timed(server, tab):
+    """Seconds from each action to the last paint that it causes, and the server's processor time."""
+    used = sum(server.cpu_times()[:2])
+    for name, _ in actions(tab):
+        tab.page.wait_for_function("window.answered > window.asked")
+        while server.cpu_percent(1.5) > 3:
+            pass
+        seconds = tab.page.evaluate("(window.answered - window.asked) / 1000")
+        yield {
+            "Action": name,
+            "Seconds": seconds,
+            "Server CPU, s": -used + (used := sum(server.cpu_times()[:2])),
+        }
+
+
+def dashboards(work):
+    for folder in finished_runs(work):
+        with serving(folder) as (server, url, browser):
+            (tab := Tab(browser)).page.add_init_script(CLOCK)
+            tab.open(url)
+            for row in timed(server, tab):
+                yield {"Result": folder.name} | row
+            alone = server.memory_info().rss
+            for _ in range(9):
+                Tab(browser).open(url)
+            yield {
+                "Result": folder.name,
+                "Action": "Nine more visitors",
+                "MB": (server.memory_info().rss - alone) / 1e6,
+            }
+
+
+PARTS = [dashboards]

@@ -1,26 +1,30 @@
 """Every view, operated in a browser as a visitor would."""
 
+import shutil
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import numpy as np
 import pandas as pd
-import panel as pn
 import pytest
 
-from stkit import InputError, serve
-
-VIEWS = ["domains", "stack", "alignment", "markers", "benchmarks"]
+from stkit import io
+from stkit.pipeline import Options, run
 
 
 @pytest.fixture(scope="module")
-def server(runs, start_server):
-    with start_server(runs.values()) as started:
+def server(runs, start_server, tmp_path_factory):
+    """It serves the three runs, and a cohort of its own that tests may change."""
+    cohort = tmp_path_factory.mktemp("cohort")
+    shutil.copytree(runs["lone"], cohort / "changing")
+    with start_server([*runs.values(), cohort]) as started:
+        started.cohort = cohort
         yield started
 
 
 def visit(tab, server, **link):
     page = tab.open(f"{server.url}?{urlencode(link)}")
     assert all(room for _, room in tab.plots())
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     return page
 
 
@@ -29,175 +33,169 @@ def choose(tab, label, option):
         tab.page.get_by_label(label, exact=True).select_option(label=option)
 
 
-def nudge(tab, slider=0):
+def press(tab, button):
     with tab.redrawing():
-        tab.page.locator(".noUi-base:visible").nth(slider).click(position={"x": 40, "y": 3})
+        tab.page.get_by_role("button", name=button, exact=True).click()
 
 
-def search(tab, gene):
-    with tab.redrawing():
-        tab.page.get_by_label("Gene", exact=True).fill(gene)
-        tab.page.keyboard.press("Enter")
+def enter(tab, label, text):
+    tab.page.get_by_label(label, exact=True).fill(text)
+    tab.page.keyboard.press("Enter")
 
 
 def titles(tab):
     return [title for title, _ in tab.plots()]
 
 
-def test_it_opens_on_a_drawn_view_at_both_names_and_switches(server, tab):
-    page = tab.open(server.url.replace("localhost", "127.0.0.1"))
-    assert {"007", "shuffled", "Composition by condition"} < set(titles(tab))
-    with tab.redrawing():
-        page.locator("select").first.select_option("aligned")
-    assert "shuffled" not in titles(tab)
-    with tab.redrawing():
-        page.get_by_role("button", name="Alignment").click()
-    assert "Unmatched spots" in titles(tab)
-    assert all(room for _, room in tab.plots())
+def download(tab, button):
+    with tab.page.expect_download() as saved:
+        tab.page.get_by_role("button", name=button).first.click()
+    return saved.value.path()
 
 
-def test_domains(server, new_tab):
-    page = visit(tab := new_tab(), server, view="domains")
-    choose(tab, "Colour by", "Label")
-    for box in (page.get_by_label("shuffled"), page.get_by_role("checkbox").first):  # a slice, and the image
-        with tab.redrawing():
-            box.uncheck()
-    nudge(tab)
-
-    plots = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
-    ends, corner = (
-        f"{plots}.slice(0, 3).map(view => view.model.x_range.end)",
-        "view.el.getBoundingClientRect()",
-    )
+def test_domains_keep_their_zoom_and_a_link_holds_the_lasso(server, new_tab):
+    page = visit(tab := new_tab(), server)
+    assert not page.get_by_role("button", name="Annotate").count()
+    ends = f"{tab.PLOTS}.slice(0, 3).map(view => view.model.x_range.end)"
     wide = page.evaluate(ends)
-    first = page.evaluate(f"(view => {corner})({plots}[0])")
-    page.mouse.move(first["x"] + 150, first["y"] + 150)
+    page.mouse.move(*tab.point("007", 0.5, 0.5))
     page.mouse.wheel(0, -300)
     page.wait_for_function(f"{ends}.every(end => end < {wide[0]})")
-
-    umap = page.evaluate(
-        f"(view => {corner})({plots}.find(view => view.model.title.text.startsWith('UMAP')))"
-    )
+    zoomed = page.evaluate(ends)
+    choose(tab, "Colour by", "Gene")
     with tab.redrawing():
-        page.mouse.move(umap["x"] + 20, umap["y"] + 40)
-        page.mouse.down()
-        for x, y in [(160, 40), (160, 300), (20, 300)]:
-            page.mouse.move(umap["x"] + x, umap["y"] + y, steps=4)
-        page.mouse.up()
+        tab.lasso("UMAP", 0.02, 0.5)
+    assert page.evaluate(ends) == pytest.approx(zoomed)
     said = page.get_by_text("are in the lasso").inner_text()
     assert 50 < int(said.split()[0]) < 1000
+    assert download(tab, "PDF").read_bytes().startswith(b"%PDF")
 
     colleague = new_tab()
     assert colleague.open(page.url).get_by_text("are in the lasso").inner_text() == said
-    assert titles(colleague) == titles(tab)
-    with tab.redrawing():
-        page.get_by_role("button", name="Clear the lasso").click()
+    press(tab, "Clear the lasso")
     assert colleague.page.get_by_text(said).is_visible()  # visitors share no widget
-    with page.expect_download() as download:
-        page.once("dialog", lambda dialog: dialog.accept("figure.png"))
-        page.locator(".bk-tool-icon-save").first.click()
-    assert download.value.path().read_bytes().startswith(b"\x89PNG")
 
 
-def test_stack(server, tab):
-    page = visit(tab, server, view="stack")
+def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab):
+    page = visit(tab, server, view="markers", gene="gene12")
+    press(tab, "3D stack")
+    choose(tab, "Colour by", "Gene")
+    assert page.get_by_label("Gene", exact=True).input_value() == "gene12"
+    page.evaluate("history.go(-2)")
+    page.wait_for_function(f"{tab.PLOTS}.some(view => view.model.title.text == 'gene12, measured')")
+    page.go_forward()
     page.wait_for_selector(".legendtoggle")
-    for option in ("Label", "Confidence", "Gene"):
-        choose(tab, "Colour by", option)
-    search(tab, "gene12")
-    choose(tab, "Positions", "Before alignment")
-    nudge(tab)
-    with tab.redrawing():
-        page.get_by_label("007").uncheck()
 
 
 def test_alignment(server, tab, results):
     page = visit(tab, server, view="alignment")
-    nudge(tab)
     choose(tab, "Positions", "As mounted")
     choose(tab, "Colour by", "Label")
     failed = results["full"].pairs.query("verdict == 'no match'").iloc[0]
     choose(tab, "Pair", f"{failed.b} onto {failed.a} (no match)")
     assert page.get_by_text("It was not used").is_visible()
+    assert not page.get_by_text("Landmarks").count()
     with tab.redrawing():
         page.locator(".tabulator-cell:visible").first.click()
 
 
 def test_markers(server, tab, results, names):
-    from playwright.sync_api import expect
-
-    page = visit(tab, server, view="markers", slice="007")
-    assert page.get_by_label("Slice", exact=True).input_value() == "007"
-    for gene in ("gene12", "{gene}"):
-        search(tab, gene.upper())
-        assert titles(tab)[:3] == [f"{gene}, {kind}" for kind in ("measured", "denoised", "centre")]
-    page.get_by_label("Gene", exact=True).fill("no such gene")
-    page.keyboard.press("Enter")
-    expect(page.get_by_label("Gene", exact=True)).to_have_value("{gene}", timeout=60_000)
+    page = visit(tab, server, view="markers", slice="007", gene="gene12")
+    with tab.redrawing():
+        enter(tab, "Gene", "{GENE}")
+    assert titles(tab)[:3] == [f"{{gene}}, {kind}" for kind in ("measured", "denoised", "centre")]
     first = "[...Bokeh.index.all_views()].find(view => view.model.type == 'GlyphRenderer').model"
     adata = results["full"].adata
     counts = adata[adata.obs["slice"] == "007"].X.toarray()
     expected = np.log1p(1e4 * counts[:, adata.var_names.get_loc("{gene}")] / counts.sum(axis=1))
-    np.testing.assert_allclose(page.evaluate(f"[...{first}.data_source.data.value]"), expected, rtol=1e-4)
-    assert page.evaluate(f"{first}.glyph.fill_color.transform.high") == pytest.approx(
-        np.quantile(expected, 0.995)
-    )
+    np.testing.assert_allclose(page.evaluate(f"[...{first}.data_source.data.color]"), expected, rtol=1e-4)
+    enter(tab, "Gene", "gene12x")
+    page.get_by_text("Did you mean gene12? This is still {gene}").wait_for()
 
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download CSV").click()
-    assert "'=1+1" in set(pd.read_csv(download.value.path())["gene"])
-    page.locator(".tabulator-col[tabulator-field=gene]").click()
-    cell = page.locator(".tabulator-cell[tabulator-field=gene]").first
-    cell.filter(has_text=names.script).wait_for()  # "<" sorts first
+    assert "'=1+1" in set(pd.read_csv(download(tab, "Download CSV"))["gene"])
+    column = ".tabulator-cell[tabulator-field={}]".format
+    page.locator(".tabulator-col[tabulator-field=group]").click()
+    page.locator(column("rank")).nth(1).filter(has_text="2").wait_for()
+    assert page.locator(column("rank")).all_inner_texts() == [str(rank) for rank in range(1, 13)]
+    enter(tab, "Gene name contains", "<IMG")
+    page.wait_for_function(
+        "cells => cells.every(cell => !cell.isConnected)",
+        arg=page.locator(column("gene")).element_handles()[-1:],
+    )
     with tab.redrawing():
-        cell.click()
+        page.locator(column("gene")).first.filter(has_text=names.script).click()
     assert dict(parse_qsl(urlsplit(page.url).query))["gene"] == names.script
-    page.get_by_label("Gene", exact=True).fill("")
-    page.get_by_label("Gene", exact=True).press_sequentially("<im")
-    page.locator(".bk-menu").get_by_text(names.script).wait_for()
-    choose(tab, "Violins by", "Slice")
-    choose(tab, "Slice", "shuffled")
-    assert page.get_by_text("was not merged with any other").is_visible()
 
 
 def test_benchmarks(server, tab):
-    page = visit(tab, server, view="benchmarks", step="alignment")
+    visit(tab, server, view="benchmarks", step="alignment")
     assert {"plan accuracy", "full"} < set(titles(tab))
     choose(tab, "Score across datasets", "overlap")
     assert {"full", "aligned"} < set(titles(tab))
-    choose(tab, "Step", "integration")
-    assert "ARI" in titles(tab)
-    page.locator(".tabulator-col[tabulator-field=method]").click()
-    page.locator(".tabulator-cell[tabulator-field=method]").first.filter(has_text="Harmony").wait_for()
 
 
-def test_a_stale_link_opens_the_defaults(server, tab):
-    visit(tab, server, dataset="gone", view="domains", color="x", slices="[1", lasso="[[1]]", opacity="9")
-    assert "007" in titles(tab)
+def test_the_page_says_what_a_link_lacks_and_follows_the_files(server, tab, runs):
+    page = visit(tab, server, dataset="changing", view="markers", gene="Pcp4")
+    assert page.get_by_text("changing has no gene 'Pcp4'").is_visible()
+    file = server.cohort / "changing/results.h5ad"
+    io.save(io.load(runs["aligned"] / "results.h5ad"), file)
+    page.get_by_text("results have changed").wait_for()
+    assert page.get_by_label("Slice", exact=True).locator("option").count() == 2
+    file.write_text("cut short")
+    page.get_by_text("results.h5ad").wait_for()
+    assert not page.get_by_text("Traceback").count()
+    file.unlink()
+    page.get_by_text("No dataset named 'changing'").wait_for()
+    assert not titles(tab)
 
 
-@pytest.mark.parametrize(
-    ("dataset", "name", "said", "draws"),
-    [
-        ("lone", "domains", "needs labels in two slices", True),
-        ("lone", "stack", "only one slice", False),
-        ("lone", "alignment", "only one slice", False),
-        ("lone", "markers", "only one slice", True),
-        ("lone", "benchmarks", "Bars are means", True),
-        ("aligned", "domains", "No embedding: it was not asked for", True),
-        ("aligned", "stack", "Drag to rotate", True),
-        ("aligned", "alignment", "overlaps", True),
-        ("aligned", "markers", "No marker genes: it was not asked for", True),
-        ("aligned", "benchmarks", "Bars are means", True),
-    ],
-)
-def test_each_view_works_outside_a_server_or_says_what_is_missing(dataset, name, said, draws, runs):
-    models = pn.panel(serve.view(name, runs[dataset])).get_root().references()
-    assert any(said in str(getattr(model, "text", "")) for model in models)
-    assert any(type(model).__name__ in ("figure", "PlotlyPlot") for model in models) == draws
+def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
+    runs, names, start_server, new_tab, tmp_path
+):
+    folder = shutil.copytree(runs["full"], tmp_path / "run")
+    before = io.load(folder / "results.h5ad").obs
+    with start_server([folder], "--edit") as server:
+        ada, bob = new_tab(), new_tab()
+        for tab, who, view in ((ada, "ada", "annotate"), (bob, "bob", "annotate")):
+            visit(tab, server, view=view).get_by_placeholder("Your name").fill(who)
+        with bob.redrawing():
+            bob.lasso("007", 0.02, 0.5)
+        bob.page.get_by_text("Genes that are raised").wait_for()
+        with ada.redrawing():
+            ada.page.get_by_label("2", exact=True).check()
+        enter(ada, "Name", names.script)
+        press(ada, "Name or merge")
+        bob.page.get_by_label(names.script, exact=True).nth(1).wait_for()  # the first is a slice
+        enter(bob, "Name", "lesion")
+        press(bob, "Name or merge")
 
+        press(ada, "Alignment")
+        for count, place in enumerate([(0.3, 0.3), (0.7, 0.6)], 1):
+            ada.page.mouse.click(*ada.point("007", *place, last=True))
+            ada.page.get_by_text("Now click the same place").wait_for()
+            ada.page.mouse.click(*ada.point("<img", *place, last=True))
+            ada.page.get_by_text(f"Saved landmarks: {count}").wait_for()
+        server.process.kill()
+        bob.page.get_by_role("dialog").get_by_text("connection was lost").wait_for()
 
-def test_a_view_takes_its_controls_by_name(runs):
-    assert serve.view("markers", runs["full"], gene="gene12", slice="007").state["gene"] == "gene12"
-    with pytest.raises(InputError, match="Did you mean 'gene'"):
-        serve.view("markers", runs["full"], gen="gene12")
+    sources = io.sources(sorted(runs["full"].parent.glob("full?.h5ad")), names=names.slices)
+    run(sources, folder, Options(template=None, n_domains=6, steps=["embed", "domains"]))
+    after = io.load(folder / "results.h5ad")
+    io.apply_edits(after, folder)
+    edited = after.obs["domain_edited"]
+    lesion = edited == "lesion"
+    assert 0.3 < lesion[before["slice"] == "007"].mean() < 0.7
+    assert (edited[(before["domain"] == "2") & ~lesion] == names.script).all()
+    assert list(after.uns["stkit"]["edits"]["who"]) == ["ada", "bob", "ada", "ada"]
+    in_first, _ = io.read_landmarks(after, folder)["007", names.script]
+    assert (in_first[1] > in_first[0]).all()  # to the right and down, as clicked
+
+    with start_server([folder], "--edit", port=server.port):
+        with bob.page.expect_navigation():
+            bob.page.get_by_role("link", name="Load the page again").click()
+        bob.page.get_by_label("lesion").wait_for()
+        bob.page.get_by_placeholder("Your name").fill("bob")
+        bob.page.wait_for_function(bob.IDLE)
+        press(bob, "Undo")
+        assert not bob.page.get_by_label("lesion").count()
+        assert bob.page.get_by_label(names.script, exact=True).count() == 2

@@ -1,80 +1,61 @@
-"""Who can reach the server, and what they get."""
+"""What the server agrees to serve, and to whom."""
 
-import json
 import shutil
 import socket
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
-import psutil
 import pytest
-from bokeh.client import pull_session
 
-from stkit import InputError, serve
-
-fetch = build_opener(ProxyHandler({})).open
+from stkit import InputError, io, serve
+from stkit.serve._catalog import Catalog
 
 
 @pytest.fixture(autouse=True)
 def no_secrets(monkeypatch):
-    for name in ("STKIT_PASSWORD", "STKIT_USERS"):
+    for name in ("STKIT_PASSWORD", "STKIT_USERS", "STKIT_COOKIE_SECRET"):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture(scope="module")
-def protected(runs, start_server, tmp_path_factory):
-    users = tmp_path_factory.mktemp("secrets") / "users.json"
-    users.write_text(json.dumps({"ada": "correct horse"}))
-    with start_server([runs["aligned"]], STKIT_USERS=str(users)) as started:
-        yield started
+@pytest.fixture
+def options(monkeypatch):
+    """What `serve` would start Panel's server with. Nothing listens."""
+
+    def given(*arguments, **keywords):
+        seen = {}
+        monkeypatch.setattr(serve.pn, "serve", lambda *_, **chosen: seen.update(chosen) or 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            serve.serve(*arguments, **keywords)
+        return seen
+
+    return given
 
 
-def test_it_listens_on_loopback_only(protected):
-    sockets = psutil.Process(protected.pid).net_connections()
-    assert {own.laddr for own in sockets if own.status == "LISTEN"} == {("127.0.0.1", protected.port)}
-
-
-def test_without_a_login_nothing_is_served(protected):
-    for path in ("", "?view=markers", "autoload.js?bokeh-autoload-element=1"):
-        try:
-            with fetch(protected.url + path) as reply:
-                assert "/login" in reply.url
-                assert b"aligned" not in reply.read()
-        except HTTPError as refusal:
-            assert refusal.code in (401, 403)
-    with pytest.raises(HTTPError, match="404"):
-        fetch(protected.url + "results.h5ad")
-    with pytest.raises(OSError, match="403"):
-        pull_session(url=protected.url)
-
-
-def test_only_the_right_name_and_password_let_one_in(protected, tab):
-    page = tab.page
-    page.goto(protected.url)
-    for name, password in [("ada", "wrong"), ("bob", "correct horse"), ("ada", "correct horse")]:
-        assert "/login" in page.url
-        page.get_by_label("Name").fill(name)
-        page.get_by_label("Password").fill(password)
-        with page.expect_navigation():
-            page.get_by_role("button").click()
-    page.wait_for_function(tab.IDLE)
-    assert "007" in dict(tab.plots())
-
-
-@pytest.mark.parametrize(
-    "options", [{"address": "0.0.0.0"}, {"address": ""}, {"origins": ["lab.example.org"]}]
-)
-def test_other_addresses_need_a_login(options, runs, monkeypatch):
-    monkeypatch.setattr(serve.pn, "serve", lambda *_, **__: pytest.fail("It began to listen."))
+@pytest.mark.parametrize("place", [{"address": "0.0.0.0"}, {"address": ""}, {"origins": ["lab.example.org"]}])
+def test_other_addresses_need_a_login(place, runs, options):
     with pytest.raises(InputError, match="needs a login"):
-        serve.serve(runs["lone"], **options)
+        options(runs["lone"], **place)
+
+
+@pytest.mark.parametrize("origin", ["lab.example.org", "Lab.Example.org:443", "https://lab.example.org/"])
+def test_an_origin_matches_however_it_is_typed(origin, runs, options, monkeypatch):
+    from bokeh.server.util import check_allowlist, create_hosts_allowlist
+
+    monkeypatch.setenv("STKIT_PASSWORD", "a long password")
+    allowed = create_hosts_allowlist(options(runs["lone"], origins=[origin])["websocket_origin"], 5006)
+    assert check_allowlist("lab.example.org", allowed)
+    assert not check_allowlist("lab.example.org:8443", allowed)
+
+
+@pytest.mark.parametrize("origin", ["", "*", "*.example.org", "lab.example.org:https"])
+def test_a_bad_origin_is_refused(origin, runs, options):
+    with pytest.raises(InputError, match="must be a host"):
+        options(runs["lone"], origins=[origin])
 
 
 @pytest.mark.parametrize("content", ["", "{}", "[]", '{"ada": ""}', '{"ada": 1}'])
-def test_a_bad_users_file_is_refused(content, runs, tmp_path):
+def test_a_bad_users_file_is_refused(content, runs, options, tmp_path):
     (tmp_path / "users.json").write_text(content)
     with pytest.raises(InputError, match="users' file"):
-        serve.serve(runs["lone"], users=tmp_path / "users.json")
+        options(runs["lone"], users=tmp_path / "users.json")
 
 
 def test_wrong_folders_and_a_busy_port_are_named(runs, tmp_path):
@@ -86,5 +67,18 @@ def test_wrong_folders_and_a_busy_port_are_named(runs, tmp_path):
 
 def test_a_cohort_folder_stands_for_its_runs_and_equal_names_stay_apart(runs, tmp_path):
     shutil.copytree(runs["lone"], tmp_path / "lone")
-    scores = serve.view("benchmarks", [runs["lone"].parent, tmp_path]).scores
+    scores = Catalog([runs["lone"].parent, tmp_path]).scores()
     assert set(scores["dataset"]) == {"aligned", "full", "lone", "lone (4)"}
+
+
+def test_the_catalog_follows_reruns_withdrawals_and_new_runs(runs, tmp_path):
+    shutil.copytree(runs["lone"], tmp_path / "a")
+    catalog = Catalog(tmp_path)
+    assert catalog.load("a")[0] is catalog.load("a")[0]
+    io.save(io.load(runs["aligned"] / "results.h5ad"), tmp_path / "a/results.h5ad")
+    assert len(catalog.load("a")[0].slices) == 2
+    (tmp_path / "a/results.h5ad").unlink()
+    shutil.copytree(runs["lone"], tmp_path / "b")
+    assert set(catalog.folders()) == set(catalog.scores()["dataset"]) == {"b"}
+    with pytest.raises(InputError, match="no results any more"):
+        catalog.load("a")

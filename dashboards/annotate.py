@@ -1,0 +1,201 @@
+"""Name, merge, split and draw regions. Every action is saved at once, as an edit."""
+
+from functools import partial
+from string import ascii_lowercase
+from typing import Any
+
+import holoviews as hv
+import numpy as np
+import pandas as pd
+import panel as pn
+from anndata import AnnData
+
+from stkit import keys, pl, tl
+from stkit.domains import tree
+from stkit.errors import InputError
+
+from .parts import Table, rewrite, words
+from .tissue import Tissue
+from .view import GENE, ticks
+
+_GROUPS = "Edited domain"
+_MOST_DOMAINS = 30
+_SAMPLE = 500_000  # counts above zero, on either side of a test for markers
+
+
+class Annotate(Tissue):
+    with_lasso = True
+
+    def build(self) -> list[Any]:
+        self.lassoed: str | None = None
+        record = self.results.record.get("domains", {}).get(keys.DOMAIN)
+        self.tree = record and tree.stored(record, self.adata.obsm)
+        controls, maps = self.tissue(list(dict.fromkeys([_GROUPS, *self.results.colorings])), most=1)
+
+        self.groups, self.text = ticks([], []), pn.widgets.TextInput(label="Name", width=190, max_length=80)
+        self.groups.param.update(align="start", margin=(4, 10))
+        pn.bind(lambda _: self.act(self.tick), self.groups, watch=True)
+        found = self.adata.obs[keys.DOMAIN].nunique() if self.results.has(keys.DOMAIN) else 1
+        self.number = pn.widgets.IntInput(label="Number of domains", value=found, start=1, width=130)
+        self.summary = words()
+        self.markers = Table(pd.DataFrame(), "markers", self.show_gene, rows=6)
+        self.history = Table(pd.DataFrame(), "edits", rows=6)
+        tools = pn.Column(
+            words("Tick groups, or drag around tissue with the lasso.", "prose"),
+            self.groups,
+            pn.Row(
+                self.text, self.button("Name or merge", self.name_chosen), self.button("Split", self.split)
+            ),
+            pn.Row(self.number, self.button("Use this number", self.cut), self.button("Undo", self.undo)),
+            pn.Row(
+                self.button("Spread marks to all slices", self.spread),
+                self.button("Choose nothing", self.choose),
+            ),
+            self.summary,
+            self.markers,
+            width=480,
+        )
+        maps.sizing_mode = "stretch_width"
+        self.show_edits()
+        return [controls, pn.Row(maps, tools), words("Edits, newest first", "heading"), self.history]
+
+    def draw_maps(self, names: list[str]) -> Any:
+        pane = super().draw_maps(names)
+        self.streams = [
+            hv.streams.Lasso(source=panel, subscribers=[partial(self.lasso, name)])
+            for name, panel in self.maps.panels.items()
+        ]
+        return pane
+
+    def lasso(self, name: str, geometry: np.ndarray | None) -> None:
+        if geometry is not None and len(geometry) > 2:
+            self.act(lambda: self.choose(self.maps.inside(name, geometry), lassoed=name))
+
+    def tick(self) -> None:
+        if self.groups.value or (self.chosen is not None and not self.lassoed):
+            self.choose(self.seen.isin(self.groups.value))
+
+    def choose(self, spots: np.ndarray | None = None, lassoed: str | None = None) -> None:
+        """Mark these spots on the maps, and list their markers. `lassoed` is the slice that they were drawn on."""
+        self.chosen, self.lassoed = spots if spots is not None and spots.any() else None, lassoed
+        if lassoed or self.chosen is None:
+            self.groups.value = []
+        self.recolor()
+        self.markers.layout.visible = False
+        if self.chosen is None:
+            return rewrite(self.summary, "")
+        rewrite(self.summary, count := f"{self.chosen.sum():,} spots are chosen.")
+        # Against other slices, a lassoed slice's own batch effect would pass for markers.
+        among = self.results.slices[lassoed] if lassoed else np.arange(self.adata.n_obs)
+        table, tested = quick_markers(self.adata, self.chosen, among)
+        self.markers.fill(table)
+        self.markers.layout.visible = len(table) > 0
+        found = f"Genes that are raised in them: {len(table):,} (adjusted p under 0.05, on {tested:,} spots)."
+        return rewrite(self.summary, f"{count} {found}")
+
+    def show_gene(self, row: pd.Series) -> None:
+        self.controls["gene"].value, self.controls["color"].value = row["gene"], GENE
+
+    def name_chosen(self) -> None:
+        name, groups = " ".join(self.text.value.split()), self.groups.value
+        if self.chosen is None:
+            raise InputError("Tick a group or draw a lasso first.")
+        if name.isdecimal():
+            raise InputError(f"Numbers change from run to run. Add a word, as in “layer {name}”.")
+        if not name and len(groups) < 2:
+            raise InputError("Type a name first.")
+        name = name or " + ".join(groups)
+        kind = "lasso" if self.lassoed else "merge" if len(groups) > 1 else "name"
+        source = f"{self.chosen.sum():,} spots of {self.lassoed}" if self.lassoed else " and ".join(groups)
+        self.save(kind, np.where(self.chosen, 0, -1), [name], f"{source} → {name}")
+        self.text.value = ""
+
+    def split(self) -> None:
+        if len(self.groups.value) != 1 or self.chosen is None:
+            raise InputError("Tick the one group to split.")
+        group, codes = self.groups.value[0], np.full(self.adata.n_obs, -1)
+        codes[self.chosen] = self.stored_tree().split(self.chosen, into=2)
+        if codes.max() < 1:
+            raise InputError(f"The data show no way to split {group}. Use the lasso.")
+        free = (
+            f"{group}{suffix}" for suffix in ascii_lowercase if f"{group}{suffix}" not in self.groups.options
+        )
+        names = [next(free), next(free)]
+        self.save("split", codes, names, f"{group} → {' and '.join(names)}")
+
+    def cut(self) -> None:
+        codes = self.stored_tree().cut(min(self.number.value or 1, _MOST_DOMAINS))
+        self.number.value = count = int(codes.max()) + 1
+        self.save("cut", codes, [str(number + 1) for number in range(count)], f"{count} domains")
+
+    def spread(self) -> None:
+        """Label every spot that no person has named, from those that have a name.
+
+        With one name only, or no spot left, look on the other slices for what the lassos hold instead.
+        """
+        edits, names = self.edits, self.seen.categories
+        if not edits.drawn.any():
+            raise InputError("Draw around some tissue with the lasso and name it first.")
+        marks, wanted = np.where(edits.marked, self.seen.codes, -1), np.arange(len(names))
+        if edits.marked.all() or len(np.unique(marks[edits.marked])) < 2:
+            marks, wanted = np.full(len(marks), -1), np.unique(self.seen.codes[edits.drawn])
+            for rows in self.results.slices.values():
+                if edits.drawn[rows].any():
+                    marks[rows] = np.where(self.seen.codes[rows] < 0, len(names), self.seen.codes[rows])
+        found = transferred(self.adata, marks)
+        codes = np.where((marks < 0) & np.isin(found, wanted), found, -1)
+        self.save("spread", codes, names, ", ".join(names[np.unique(codes[codes >= 0])]))
+
+    def stored_tree(self) -> Any:
+        if not self.tree:
+            raise InputError(
+                "These results have no tree of domains. Run the domains step again with its default method."
+            )
+        return self.tree
+
+    def save(self, kind: str, codes: np.ndarray, names: Any, what: str) -> None:
+        labels = pd.Categorical.from_codes(codes, list(names))
+        self.edits.label(kind, labels, who=self.visit.editor(), what=what, seen=self.seen)
+        self.show_edits()
+
+    def undo(self) -> None:
+        self.edits.undo(who=self.visit.editor())
+        self.show_edits()
+
+    def show_edits(self, keep_lasso: bool = False) -> None:
+        """Start afresh from the saved edits."""
+        self.edits.store()
+        self.seen = self.edits.labels
+        self.history.fill(self.edits.history()[::-1])
+        if keep_lasso and self.lassoed:
+            self.recolor()
+        else:
+            self.choose()
+        self.groups.options = list(self.seen.categories)
+
+    def follow_edits(self) -> None:
+        if self.controls and self.edits.labels is not self.seen:
+            self.show_edits(keep_lasso=True)
+
+
+def transferred(adata: AnnData, marks: np.ndarray) -> np.ndarray:
+    """`tl.transfer_labels` on whole numbers, where −1 is no label. The shared `adata` stays as it is."""
+    obs = adata.obs.assign(marks=pd.Categorical.from_codes(marks, np.arange(marks.max() + 1).astype(str)))
+    own = AnnData(obs=obs, obsm=dict(adata.obsm), obsp=dict(adata.obsp), uns=dict(adata.uns))
+    tl.transfer_labels(own, "marks")
+    found = own.obs["marks_transferred"].array
+    return np.append(found.categories.astype(int), -1)[found.codes]
+
+
+def quick_markers(adata: AnnData, chosen: np.ndarray, among: np.ndarray) -> tuple[pd.DataFrame, int]:
+    """The genes that are raised in `chosen` over the rest of `among`, and the size of the sample that was tested."""
+    most = max(200, _SAMPLE * adata.n_obs // adata.X.size)
+    sides = [among[chosen[among] == side] for side in (True, False)]
+    if not len(sides[1]):
+        raise InputError("All spots are chosen, so there are none to compare them with.")
+    rows = np.sort(np.concatenate([side[pl.sample(len(side), most)] for side in sides]))
+    sample = AnnData(
+        adata.X[rows], adata.obs.iloc[rows].assign(chosen=chosen[rows]), adata.var[[]], varm=dict(adata.varm)
+    )
+    table = tl.markers(sample, "chosen", groups=[True]).query("p_adjusted < 0.05 and score > 0")
+    return table[["gene", "auc", "log2_fold_change", "p_adjusted"]], len(rows)
