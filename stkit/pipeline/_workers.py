@@ -148,7 +148,12 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Pool]:
     except ImportError:
         raise InputError("Workers need Dask. In stkit's folder, run: pip install '.[cluster]'") from None
 
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.exc_info  # Dask logs a traceback for a lost scheduler, which ClusterError explains
+
     with ExitStack() as stack:
+        logging.getLogger("distributed.client").addFilter(is_news)
+        stack.callback(logging.getLogger("distributed.client").removeFilter, is_news)
         if workers:
             local = LocalCluster(
                 n_workers=workers,

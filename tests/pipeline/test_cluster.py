@@ -92,7 +92,7 @@ class Fatal(io.Source):
 def test_a_dataset_that_kills_its_workers_is_named_and_the_others_finish(slice_files, tmp_path):
     healthy = io.sources(slice_files[:2])
     cohort = {"x": healthy, "fatal": [Fatal(path=slice_files[0], name="a")], "y": healthy}
-    with dask.config.set({"distributed.scheduler.allowed-failures": 1}):
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
         failures = run_cohort(cohort, tmp_path, ALIGN, workers=2)
     assert list(failures) == ["fatal"]
     assert "killed its workers" in (tmp_path / "index.html").read_text()
