@@ -11,6 +11,8 @@ from pathlib import Path
 import stkit
 from stkit.errors import InputError, SolverError
 
+_READING = ("z", "um_per_unit", "bin_size", "slice_key", "spatial_key", "barcode_key", "not_genes")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
@@ -91,7 +93,11 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--z", type=float, nargs="+", metavar="Z", help="each slice's height in micrometres")
     add("--um-per-unit", type=float, metavar="U", help="micrometres in one coordinate unit")
     add("--bin-size", type=int, metavar="N", help="for Visium HD and Stereo-seq")
-    add("--slice-key", metavar="KEY", help="the obs column that tells apart the slices in one file")
+    add("--slice-key", metavar="KEYS", help="the columns that tell apart the slices in one file")
+    add("--spatial-key", metavar="KEYS", help="the two columns of positions, or their key in obsm")
+    add("--barcode-key", metavar="KEY", help="the column that names the spots")
+    add("--not-genes", metavar="KEYS", help="a table's columns that are not genes")
+    add("--min-slices", type=int, metavar="N", help="leave out genes that fewer slices measured (default: 2)")
     add = commands["run"].add_argument_group("alignment").add_argument
     add("--alpha", type=float, help="weight of geometry, from 0 to 1 (default: 0.1)")
     add("--overlap", type=_number_or_auto, help="the share of each slice to match (default: auto)")
@@ -143,6 +149,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         metavar="HOST[:PORT]",
         help="how a proxy or tunnel is reached",
     )
+    add("--edit", action="store_true", help="let visitors name, merge, split and draw domains")
     add("--show", action="store_true", help="open a browser")
     return parser, commands
 
@@ -155,7 +162,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     """Analyse slices and write a report."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
-    reading = {name: given[name] for name in ("z", "um_per_unit", "bin_size", "slice_key") if name in given}
+    reading = {name: given[name] for name in _READING if name in given}
     if bool(arguments.slices) == bool(arguments.sheet):
         raise InputError("Name either some slices or a sample sheet with --sheet.")
     if arguments.sheet and reading:
@@ -198,7 +205,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _serve(arguments: argparse.Namespace) -> None:
     """Open dashboards on saved results."""
-    options = {name: getattr(arguments, name) for name in ("port", "address", "users", "show")}
+    options = {name: getattr(arguments, name) for name in ("port", "address", "users", "edit", "show")}
     stkit.serve.serve(arguments.folders, origins=arguments.origin, **options)
 
 

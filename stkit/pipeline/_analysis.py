@@ -7,7 +7,9 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, io, keys
+from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep, recall
+from stkit.pipeline._options import Options
 from stkit.pipeline._slices import Slices
 from stkit.pipeline._steps import PLAN, STEPS, Context, Skip, Step, Tables
 from stkit.pipeline._workspace import Workspace
@@ -19,15 +21,10 @@ def analyse(
     slices: Slices, workspace: Workspace, context: Context, edits: str
 ) -> tuple[Tables, dict[str, str]]:
     """Annotate `slices.adata`. Returns the tables, and the reason for each step that was left out."""
-    adata, steps = slices.adata, set(context.options.steps)
+    adata, skipped = slices.adata, _left_out(slices.adata, context.options)
+    steps = set(STEPS) - set(skipped)
     if in_memory := bool(steps - {"align"}):
         slices.check_memory()
-    skipped = {step: "it was not asked for" for step in STEPS if step not in steps}
-    specimens = _access.specimens(adata)
-    if max(map(len, specimens.values())) < 2:
-        reason = "there is only one slice" if len(specimens) == 1 else "each specimen has only one slice"
-        skipped |= dict.fromkeys(sorted(steps & {"align", "center"}), reason)
-        steps -= {"align", "center"}
 
     known: dict[str, Any] = dict.fromkeys(["counts", *(step.name for step in PLAN)])
     known |= {"edits_file": edits, "landmarks": list(io.read_landmarks(adata, context.folder).items())}
@@ -51,6 +48,22 @@ def analyse(
         if "skipped" in result:
             skipped[step.name] = result["skipped"]
     return tables, skipped
+
+
+def _left_out(adata: AnnData, options: Options) -> dict[str, str]:
+    """The steps that cannot run, or were not asked for, with the reasons."""
+    skipped, specimens = {}, _access.specimens(adata)
+    if not len(_access.common_genes(adata)):
+        able = {"align": "X" not in options.representations, "domains": options.embedding_key}
+        if not any(able.values()):
+            raise InputError(
+                "The slices hold no genes. Name another representation with --use-rep or --embedding-key."
+            )
+        skipped |= {step: "no gene is measured in every slice" for step in STEPS if not able.get(step)}
+    if max(map(len, specimens.values())) < 2:
+        reason = "there is only one slice" if len(specimens) == 1 else "each specimen has only one slice"
+        skipped |= dict.fromkeys(["align", "center"], reason)
+    return skipped | {step: "it was not asked for" for step in STEPS if step not in options.steps}
 
 
 def set_inputs_aside(adata: AnnData) -> dict[str, str]:

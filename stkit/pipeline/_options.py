@@ -31,6 +31,8 @@ class Options:
         The condition that the others are compared with; by default the first.
     alpha, overlap, warp, scale, allow_mirror, use_rep
         As for `stkit.tl.align`.
+    min_slices
+        Genes that fewer slices measured are left out, as by `stkit.io.read_slices`.
     landmarks
         A table with the columns a, b, x_a, y_a, x_b and y_b. They are kept with the folder's edits for later runs.
     template, parameters
@@ -49,12 +51,18 @@ class Options:
     warp: bool = True
     scale: float | Literal["auto"] = "auto"
     allow_mirror: bool = True
+    min_slices: int = 2
     use_rep: str | Sequence[str] | None = None
     landmarks: str | Path | None = None
     device: str = "auto"
     rng: int = 0
     template: str | Path | None = "dataset"
     parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def representations(self) -> list[str]:
+        """The names in `use_rep`, where "X" stands for expression."""
+        return [self.use_rep] if isinstance(self.use_rep, str) else list(self.use_rep or ["X"])
 
     def __post_init__(self) -> None:
         wanted = {self.steps} if isinstance(self.steps, str) else set(self.steps)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from anndata import AnnData
 
-from stkit import _access, datasets, io, keys, report
+from stkit import _access, datasets, io, keys, pl, report
 from stkit.pipeline import _reports
 from stkit.pipeline._analysis import analyse, set_inputs_aside
 from stkit.pipeline._cache import fingerprint, versions
@@ -69,7 +69,10 @@ def run_dataset(
         ):
             if options.template is not None:
                 kernel = stack.enter_context(report.Kernel(out))  # it imports while the analysis runs
-            _write_results(Slices(sources, workspace), workspace, options, name, pool, inputs)
+            allow_disjoint = "X" not in options.representations
+            slices = Slices(sources, workspace, min_slices=options.min_slices, allow_disjoint=allow_disjoint)
+            _write_results(slices, workspace, options, name, pool, inputs)
+            del slices  # the report's kernel loads its own copy
         _reports.write_all(workspace, options, kernel)
     return out
 
@@ -97,6 +100,8 @@ def _write_results(
     about = {"name": name, "parameters": _parameters(options), "versions": versions(), "skipped": reasons}
     about["edits"] = len(_access.record(adata).get("edits", ()))
     _access.record(adata).update(tables=tables, run=about)
+
+    pl.store_colors(adata)
 
     _reports.set_strays_aside(workspace)
     workspace.withdraw(but=RESULTS)  # no older page may stand beside newer results

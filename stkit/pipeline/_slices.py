@@ -1,9 +1,11 @@
 """A run's slices, read one at a time and parked on disk until a step needs their counts."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import anndata
 import h5py
@@ -30,20 +32,27 @@ class Slices:
     `content` is a key for the slices' names, counts, genes and positions.
     """
 
-    def __init__(self, sources: Sequence[io.Source], workspace: Workspace) -> None:
-        self._workspace, self._paths, self._nonzeros = workspace, [], 0
+    def __init__(self, sources: Sequence[io.Source], workspace: Workspace, **joining: Any) -> None:
+        """`joining` are options of `io.combine`."""
+        self._workspace, self._nonzeros = workspace, 0
+        self._paths = [workspace.entry("slice", source_key(source)) for source in sources]
+        is_new = [not h5py.is_hdf5(path) for path in self._paths]
+        new = io.read_each(list(compress(sources, is_new)))
         hollow, quality, content = {}, [], []
-        for source in tqdm(sources, "Reading", unit="slice", delay=1, leave=False, disable=None):
-            self._paths.append(workspace.entry("slice", source_key(source)))
-            side = _park(source, self._paths[-1])
+        for number, source in enumerate(
+            tqdm(sources, "Reading", unit="slice", delay=1, leave=False, disable=None)
+        ):
+            if is_new[number]:
+                io.save(_checked(next(new), source), self._paths[number])
+            side = io.load(self._paths[number])
             genes = side.var.select_dtypes(exclude="number").to_csv()
             content.append(fingerprint(source.name, side.X, genes, _access.positions(side)))
             quality.append(side.uns[keys.UNS].pop("quality"))
             self._nonzeros += side.X.nnz
             side.X = io.placeholder(side)
             hollow[source.name] = side
-        self.adata, self.quality = io.combine(hollow, min_slices=2), pd.concat(quality, ignore_index=True)
-        self.content, self._columns = fingerprint(content), io.gene_columns(hollow, min_slices=2)
+        self.adata, self._columns = io.combine(hollow, **joining), io.gene_columns(hollow, **joining)
+        self.quality, self.content = pd.concat(quality, ignore_index=True), fingerprint(content, joining)
         del self.adata.X
 
     def check_memory(self) -> None:
@@ -78,19 +87,21 @@ class Slices:
         io.save(self.adata, path, blocks=self._blocks())
 
 
-def _park(source: io.Source, path: Path) -> AnnData:
-    """The slice, checked and with its quality; from `path` if an earlier run left it there."""
-    with suppress(InputError):
-        return io.load(path)
-    side = source.read()
+def _checked(side: AnnData, source: io.Source) -> AnnData:
+    """The slice with its counts in X, its quality, and nothing that a run leaves out."""
     try:
-        side.X = pp.counts(side)
-        if not side.X.data.any():
+        side.X = pp.counts(side) if side.n_vars else sparse.csr_matrix(side.shape, dtype="float32")
+        if side.n_vars and not side.X.data.any():
             raise InputError(f"Slice {source.name!r} has no counts. Leave it out.")
-        _access.record(side)["quality"] = pp.quality(side)
+        spots = pd.DataFrame({"slice": [source.name], "spots": side.n_obs})
+        _access.record(side)["quality"] = pp.quality(side) if side.n_vars else spots
     except InputError as error:
         raise InputError(f"{source.path}: {error}") from error
-    del side.layers, side.obsp, side.varm, side.varp, side.raw
-    side.uns.pop("log1p", None)
-    io.save(side, path)
-    return io.load(path)
+    return AnnData(
+        side.X,
+        obs=side.obs,
+        var=side.var,
+        obsm=dict(side.obsm),
+        varm={key: side.varm[key] for key in [keys.MEASURED] if key in side.varm},
+        uns={key: value for key, value in side.uns.items() if key != "log1p"},
+    )

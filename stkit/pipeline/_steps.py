@@ -67,8 +67,7 @@ class Step:
 
 
 def _image_features(adata: AnnData, run: Context) -> Tables:
-    names = [run.options.use_rep] if isinstance(run.options.use_rep, str) else run.options.use_rep or ()
-    if keys.IMAGE in names and keys.IMAGE not in adata.obsm:
+    if keys.IMAGE in run.options.representations and keys.IMAGE not in adata.obsm:
         pp.image_features(adata)
     return {}
 

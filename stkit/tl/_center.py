@@ -19,13 +19,13 @@ from stkit._core.threads import blocks, one_blas_thread, spread
 from stkit.errors import InputError
 from stkit.registration import pair
 from stkit.registration.frame import Slice
-from stkit.registration.spotwise import sharpen
 from stkit.registration.transform import Transform
 from stkit.tl._align import ensure_aligned, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import nmf
 from stkit.transport.center import CenterSettings, Merger, mixing
 from stkit.transport.pooled_center import merge_pooled, needs_pooling
+from stkit.transport.sharpen import sharpen
 
 logger = logging.getLogger(__name__)
 
