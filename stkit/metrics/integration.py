@@ -127,7 +127,7 @@ def agreement(labels: np.ndarray, clusters: np.ndarray) -> dict[str, float]:
     }
 
 
-# scanpy's PAGA gives the same, but needs its import and its neighbour graph: 10.5 s against 0.4 s on 14,000 spots.
+# scanpy's PAGA gives the same, but needs its import and its neighbour graph: 10.6 s against 0.5 s on 14,000 spots.
 def paga_connectivity(neighbours: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Links between each two groups over those expected at random, capped at 1 (Wolf et al. 2019)."""
     sizes, k = np.bincount(groups), neighbours.shape[1]

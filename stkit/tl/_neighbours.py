@@ -3,14 +3,17 @@
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy.sparse.csgraph import minimum_spanning_tree
 
 from stkit import _access, keys
 from stkit._core.neighbours import most_alike
 from stkit._core.sampling import sample
-from stkit.embedding import graph, layout
+from stkit.embedding import layout
 from stkit.errors import InputError
 from stkit.metrics.integration import paga_connectivity
 from stkit.tl._embed import categories, embedding
+
+_SPOTS = 10_000
 
 
 def umap(
@@ -32,7 +35,7 @@ def _labelled(labels: pd.Categorical, rows: np.ndarray, place: str, rng: np.rand
     rows = rows[labels.codes[rows] >= 0]
     if not len(rows):
         raise InputError(f"No spot has a value in {place}. Fill it in, or name another column.")
-    return rows[sample(len(rows), graph.GRAPH_SPOTS, rng)]
+    return rows[sample(len(rows), _SPOTS, rng)]
 
 
 def paga(
@@ -44,13 +47,13 @@ def paga(
 ) -> pd.DataFrame:
     """How strongly the groups in `obs[groups]` touch in the 15-neighbour graph (Wolf et al. 2019).
 
+    Over 10,000 spots are sampled.
+
     Returns
     -------
     One row for each pair of groups: `source`, `target`, `connectivity` from 0 to 1, and `in_tree`, which
     marks the strongest links that join all groups without a cycle.
     """
-    from scipy.sparse.csgraph import minimum_spanning_tree
-
     labels, z = categories(adata, groups), embedding(adata, embedding_key)
     rows = _labelled(labels, np.arange(len(z)), f"obs[{groups!r}]", np.random.default_rng(rng))
     labels = labels[rows].remove_unused_categories()
@@ -83,7 +86,7 @@ def label_flows(
     Returns
     -------
     One row for each pair of labels that is matched: `source`, `target`, `spots`, and their `fraction` of the
-    source label. Slices of over 20,000 labelled spots are sampled.
+    source label. Slices of over 10,000 labelled spots are sampled.
     """
     labels, z = categories(adata, label_key), embedding(adata, embedding_key, slice_key)
     slices, random = _access.slice_rows(adata, slice_key), np.random.default_rng(rng)
