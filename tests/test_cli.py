@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 import stkit
@@ -19,6 +20,7 @@ def test_import_and_help_load_nothing_heavy():
     assert not words & {"torch", "scanpy", "ot", "panel", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_demo_writes_everything_and_can_be_reported_and_exported_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--out", "out"]) == 0
@@ -78,3 +80,32 @@ def test_a_mistyped_option_suggests_the_right_one(capsys):
     with pytest.raises(SystemExit):
         main(["run", "a.h5ad", "--out", "out", "--alpah", "0.2"])
     assert "Did you mean --alpha?" in capsys.readouterr().err
+
+
+def test_conditions_are_compared_with_the_sheets_first_unless_another_is_named(tmp_path):
+    sheet = pd.DataFrame({"name": list("abcd"), "condition": ["wild", "wild", "mutant", "mutant"]})
+    sheet = sheet.assign(path=sheet["name"] + ".h5ad", specimen=sheet["name"])
+    for path, side in zip(sheet["path"], cases.simulated(n_slices=4, n_spots=200, n_genes=30), strict=True):
+        stkit.io.save(side, tmp_path / path)
+    sheet.to_csv(tmp_path / "sheet.csv", index=False)
+    command = ["run", "--sheet", str(tmp_path / "sheet.csv"), "--out", str(tmp_path / "out"), "--no-report"]
+    for more, reference in (([], "wild"), (["--reference", "mutant"], "mutant")):
+        assert main([*command, "--steps", "markers", *more]) == 0
+        genes, shares = (pd.read_csv(tmp_path / f"out/{name}.csv") for name in ("conditions", "composition"))
+        assert set(genes["reference"]) == set(shares["reference"]) == {reference}
+        assert genes.query("group == 'all'")["p_value"].notna().sum() == 30
+    assert main([*command, "--reference", "mutnat"]) == 1
+
+
+def test_slices_without_genes_are_aligned_and_clustered_from_their_cell_types(tmp_path, capsys):
+    paths = [str(tmp_path / f"{name}.h5ad") for name in "ab"]
+    for path, side in zip(paths, cases.simulated(), strict=True):
+        obs = side.obs[["label"]].assign(cell_type=side.obs["label"])
+        stkit.io.save(type(side)(obs=obs, obsm={"spatial": side.obsm["spatial"]}), path)
+    command = ["run", *paths, "--out", str(tmp_path / "out"), "--no-report"]
+    assert main(command) == 1
+    assert "--use-rep" in capsys.readouterr().err
+    assert main([*command, "--use-rep", "cell_type", "--embedding-key", "cell_type", "--n-domains", "6"]) == 0
+    scores = pd.read_csv(tmp_path / "out/metrics.csv").set_index("metric")["value"]
+    assert scores["ARI"] > 0.6
+    assert scores["neighbour_agreement"] > 0.8

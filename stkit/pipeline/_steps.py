@@ -188,9 +188,11 @@ def _conditions(adata: AnnData, run: Context) -> Tables:
         return {}
     groupby, reference = keys.EDITED if keys.EDITED in adata.obs else keys.DOMAIN, run.options.reference
     try:
-        tables = {"conditions": tl.compare_conditions(adata, groupby, reference=reference)}
+        genes = [tl.compare_conditions(adata, key, reference=reference) for key in (None, groupby)]
+        shares = tl.compare_composition(adata, groupby, reference=reference)
     except InputError as error:
         raise Skip(str(error).rstrip(".")) from error
+    tables = {"conditions": pd.concat(genes, ignore_index=True), "composition_test": shares}
     return {name: table.assign(grouping=groupby) for name, table in tables.items()}
 
 
@@ -201,7 +203,8 @@ def _alignment_benchmark(adata: AnnData, run: Context) -> Tables:
 
 
 def _integration_benchmark(adata: AnnData, run: Context) -> Tables:
-    table = tl.benchmark(adata, label_key=run.options.label_key, **run.given("n_domains"))
+    own = [run.options.embedding_key] if run.options.embedding_key else []
+    table = tl.benchmark(adata, embeddings=own, label_key=run.options.label_key, **run.given("n_domains"))
     return {"integration_benchmark": table}
 
 
@@ -283,7 +286,7 @@ PLAN = (
         "integration_benchmark",
         "benchmark embed",
         _integration_benchmark,
-        "counts embed label_key n_domains",
+        "counts embed domains label_key n_domains",
         scores={"integration_benchmark": "integration"},
     ),
 )

@@ -7,7 +7,8 @@ import pandas as pd
 from stkit import keys
 from stkit.pipeline._steps import PLAN
 
-CSV_FILES = ("metrics.csv", "markers.csv", "conditions.csv", "composition.csv")
+_WHOLE = {"conditions.csv": "conditions", "composition.csv": "composition_test"}
+CSV_FILES = ("metrics.csv", "markers.csv", *_WHOLE)
 _METRIC_COLUMNS = ["step", "subject", "method", "metric", "value"]
 _GROUPINGS = {"markers": keys.DOMAIN, "edited_markers": keys.EDITED, "center_markers": keys.CENTER_CLUSTER}
 
@@ -15,7 +16,7 @@ _GROUPINGS = {"markers": keys.DOMAIN, "edited_markers": keys.EDITED, "center_mar
 def csv_tables(tables: dict[str, Any]) -> dict[str, pd.DataFrame]:
     """The content of those `CSV_FILES` that these tables fill."""
     files = {"metrics.csv": _metrics(tables), "markers.csv": _markers(tables)}
-    return files | {f"{name}.csv": table for name, table in tables.items() if f"{name}.csv" in CSV_FILES[2:]}
+    return files | {file: tables[name] for file, name in _WHOLE.items() if name in tables}
 
 
 def _metrics(tables: dict[str, Any]) -> pd.DataFrame:
