@@ -14,7 +14,7 @@ from stkit.io._text import examples, numbers, plain
 _UNITS = {r"[uμ]m|microns?|micromet(er|re)s?": 1.0, "mm": 1000.0}
 # What a position's heading says besides its axis
 _WORDS = "cent(er|re|roid)|global|local|slide|pos(ition)?|coord(inate)?|loc(ation)?|spatial|image|array|cell"
-_WORDS += "|spot|new|adj(usted)?|raw|min|max|pixel|pxl?|infullres|in|s|" + "|".join(_UNITS)
+_WORDS += "|coor|sdim|spot|new|adj(usted)?|raw|min|max|pixel|pxl?|infullres|in|s|" + "|".join(_UNITS)
 _AXIS = re.compile(rf"({_WORDS})*?(?P<axis>xx?|col|yy?|row|zz?|(?<=spatial)[123])({_WORDS})*")
 _Y = {"x": "y", "xx": "yy", "col": "row", "1": "2"}
 # Of several pairs, the first of these wins: an image's pixels, the slide's frame, centres, and so on.

@@ -16,13 +16,19 @@ from stkit.io._text import MISSING, examples, heading, is_number, logger, number
 from stkit.pp._genes import is_row_numbers
 
 UNPLACED = "without_position"
-# Plain headings of names
-NAMES = r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|object|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
+_NAME = re.compile(
+    r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|object|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
+)
 _VISIUM = ["barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
 _LABELS = "labels? (manual)?annotations? groundtruth layers? regions? domains? celltypes? clusters?"
 _ST_GRID = "x,y"  # ST spots are named by their place in the array
 # R turns AAAC-1 into AAAC.1 and 10x13 into X10x13, and a spreadsheet may write 12 as 12.0.
 _DECORATION = r"^X(?=\d)|(?<=\D)[-.]1$|\.0$"
+
+
+def is_name(column: object) -> bool:
+    """Whether a heading is a usual one for names."""
+    return bool(_NAME.fullmatch(plain(column)))
 
 
 def read_positions(
@@ -43,14 +49,12 @@ def read_positions(
 def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None) -> tuple[np.ndarray, Any]:
     """Each name's row in `table`, or -1, and the column that names most spots, if any. `key` says which."""
     columns = [key] if key is not None else [name for name in table if not _axes.is_axis(name)]
-    columns.sort(key=lambda name: (is_row_numbers(table[name]), not re.fullmatch(NAMES, plain(name))))
+    columns.sort(key=lambda name: (is_row_numbers(table[name]), not is_name(name)))
     options = {name: table[name] for name in columns}
     grid = [heading(table, axis) for axis in "xy"]
     if all(grid) and np.isfinite(_axes.xy_in_names(names[:1])).all():
-        x, y = (
-            pd.Series(axis).round().astype("Int64").astype(str) for axis in _axes.xy_of(table, grid, path).T
-        )
-        options[_ST_GRID] = x + "x" + y
+        places = _axes.xy_of(table, grid, path).tolist()
+        options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in places])
     best: tuple[np.ndarray, Any] = np.full(len(names), -1), None
     for loosely in (False, True):
         ours = names.str.replace(_DECORATION, "", regex=True) if loosely else names
@@ -81,61 +85,29 @@ def _no_match(path: Path, names: pd.Index, column: pd.Series, found: int) -> Inp
     )
 
 
-def _position_rows(
-    names: pd.Index, table: pd.DataFrame, axes: list[Any], path: Path, *, named: bool, partial: bool
-) -> tuple[np.ndarray, Any]:
-    """Each spot's row in a table of positions, or -1, and the column of names, if any.
-
-    Rows are taken in order only if one side has no names. `partial` allows a table of only some spots.
-    """
-    others = table.drop(columns=[name for name in table if name in axes or _axes.is_axis(name)])
-    numbered = is_row_numbers(names)
-    rows, key = match_rows(names, table, path) if named else (np.full(len(names), -1), None)
-    found = np.sum(rows >= 0)
-    if found == len(names):
-        return rows, key
-    ids = [name for name in others if others[name].is_unique and re.fullmatch(NAMES, plain(name))]
-    nameless = (key is None or numbered or key == _ST_GRID) and all(
-        is_row_numbers(others[name]) for name in ids
-    )
-    header = len(table) == len(names) + 1 and list(table.iloc[0]) == ["0", "1"]  # as pandas writes it
-    if len(table) - header == len(names) and (
-        not named or (nameless and (numbered or _holds_no_names(others)))
-    ):
-        if not any(_is_shuffled(others[name]) for name in ids) and (key != _ST_GRID or plain(axes[0]) == "x"):
-            key = next((name for name in ids if not is_row_numbers(others[name])), None)
-            return header + _in_order(names, _axes.xy_of(table, axes, path)[header:]), key
-    if not named or (key is None and _holds_no_names(others)):
-        raise InputError(
-            f"{path} has {len(table)} positions {'without names ' * named}for {len(names)} spots"
-            f"{' without names, perhaps in another order' * (not named)}. Give both files a column of barcodes."
-        )
-    # Numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs.
-    shifted = numbered and (rows[0] < 0 or found < len(table))
-    enough = found >= 0.9 * min(len(names), len(table)) and (
-        partial or key == _ST_GRID or found >= 0.7 * len(names)
-    )
-    if shifted or not enough:
-        raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
-    return rows, key
+def _names_rows(table: pd.DataFrame, name: Any) -> bool:
+    """Whether a column could be a list of spots."""
+    words = not is_number(str(table[name].iloc[0]))
+    return (words or is_name(name)) and not _axes.is_axis(name) and table[name].is_unique
 
 
-def _holds_no_names(table: pd.DataFrame) -> bool:
-    """Whether no column could name the rows, other than by counting them."""
-    return all(is_row_numbers(column) or not column.is_unique for _, column in table.items())
-
-
-def _is_shuffled(column: pd.Series) -> bool:
-    """Whether a column numbers its rows in another order than theirs."""
-    values = pd.to_numeric(column, errors="coerce")
-    return values.notna().all() and not values.is_monotonic_increasing
-
-
-def _in_order(names: pd.Index, xy: np.ndarray) -> np.ndarray:
+def _rows_in_order(
+    names: pd.Index, table: pd.DataFrame, xy: np.ndarray, ids: list[Any], path: Path
+) -> np.ndarray:
     """Rows as they come, unless the names spell these very positions and so tell the true order."""
-    spelt = _axes.xy_in_names(names)
+    header = int(len(table) == len(names) + 1 and xy[0].tolist() == [0, 1])  # as pandas writes it
+    numbering = [pd.to_numeric(table[name], errors="coerce").dropna() for name in ids]
+    if len(table) - header != len(names) or not all(values.is_monotonic_increasing for values in numbering):
+        raise InputError(
+            f"{path} has {len(table)} positions for {len(names)} spots, and neither names nor order can pair them. "
+            "Give both files a column of the same barcodes."
+        )
+    spelt, xy = _axes.xy_in_names(names), xy[header:]
     ours, theirs = (np.lexsort(points.round(3).T) for points in (spelt, xy))
-    return theirs[np.argsort(ours)] if np.allclose(spelt[ours], xy[theirs], atol=1e-3) else np.arange(len(xy))
+    if np.allclose(spelt[ours], xy[theirs], atol=1e-3):
+        return header + theirs[np.argsort(ours)]
+    logger.warning("%s shares no spot names with the counts, so its rows are taken in order.", path)
+    return header + np.arange(len(xy))
 
 
 def join_positions(
@@ -143,24 +115,40 @@ def join_positions(
     table: pd.DataFrame,
     axes: list[Any],
     path: Path,
-    *,
     barcode_key: str | None = None,
+    *,
     named: bool = True,
-    partial: bool = False,
 ) -> AnnData:
-    """Give spots their rows of a table of positions. Spots that are not `named` take its names."""
-    if barcode_key and named:
+    """Give spots their rows of a table of positions: by name, or in order if one side has none.
+
+    Spots that are not `named` take the table's names. A join on `barcode_key` may leave any number out.
+    """
+    names, xy = adata.obs_names, _axes.xy_of(table, axes, path)
+    if barcode_key:
         _access.lookup(table, barcode_key, str(path))
-        rows, key = match_rows(adata.obs_names, table, path, barcode_key)
-        if key is None:
-            raise _no_match(path, adata.obs_names, table[barcode_key], 0)
-    else:
-        rows, key = _position_rows(adata.obs_names, table, axes, path, named=named, partial=partial)
-    table = table.iloc[np.where(rows >= 0, rows, max(rows.max(), 0))]
-    if not named and key is not None:
-        adata.obs_names = pd.Index(table[key].astype(str), dtype=object).rename(None)
+    rows, key = match_rows(names, table, path, barcode_key) if named else (np.full(len(names), -1), None)
+    found = np.sum(rows >= 0)
+    if found < len(names) and not (barcode_key and found):
+        ids = [name for name in table if name not in axes and (name == key or _names_rows(table, name))]
+        numbered = is_row_numbers(names)
+        only_counted = all(is_row_numbers(table[name]) for name in ids)
+        same_length = len(table) == len(names) and (numbered or (key == _ST_GRID and plain(axes[0]) == "x"))
+        # Row numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs.
+        shifted = numbered and (rows[0] < 0 or found < len(table))
+        if not named or (only_counted and (not found or same_length)):
+            rows = _rows_in_order(names, table, xy, ids, path)
+            key = min(ids, key=lambda name: is_row_numbers(table[name]), default=None)
+        elif (
+            shifted
+            or found < 0.9 * min(len(names), len(table))
+            or (found < 0.7 * len(names) and key != _ST_GRID)
+        ):
+            raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
+    table = table.iloc[np.where(rows >= 0, rows, rows.max())]
+    if not named and key is not None and table[key].is_unique:
+        adata.obs_names = pd.Index(table[key].astype(str).to_numpy(object), dtype=object)
     annotate(adata, table.drop(columns=[*axes, key], errors="ignore"), path)
-    return place(adata, np.where(rows[:, None] >= 0, _axes.xy_of(table, axes, path), np.nan), path, axes[0])
+    return place(adata, np.where(rows[:, None] >= 0, xy[rows], np.nan), path, axes[0])
 
 
 def annotate(adata: AnnData, table: pd.DataFrame, path: Path) -> None:
@@ -168,14 +156,11 @@ def annotate(adata: AnnData, table: pd.DataFrame, path: Path) -> None:
     for name, column in table.items():
         if plain(name) in ("", "barcode") or name in adata.obs or not isinstance(name, str):
             continue
-        values: Any = (
-            pd.Categorical(column.mask(column.isin(MISSING))) if column.dtype != bool else column.to_numpy()
-        )
-        if not re.fullmatch(NAMES, plain(name)) and not re.match(r"0\d", str(column.iloc[0])):
+        values: Any = column.mask(column.isin(MISSING)).astype("category").array
+        if not is_name(name) and not re.match(r"0\d", str(column.iloc[0])):
             with suppress(InputError):
-                values = pd.to_numeric(
-                    numbers(column, path, table.attrs.get("separator")), downcast="integer"
-                )
+                values = numbers(column, path, table.attrs.get("separator"))
+                values = pd.to_numeric(values, downcast="integer")
         adata.obs[heading(_VISIUM, re.escape(plain(name))) or name] = values
 
 
@@ -204,22 +189,15 @@ def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
     found = np.sum(rows >= 0)
     if not found or (is_row_numbers(names) and rows[0] < 0 and found < len(table)):
         raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
-    others = [name for name in table if name != key and plain(name) and not is_row_numbers(table[name])]
-    others = others or [name for name in table if name != key]
-    named = [
-        name for kind in _LABELS.split() if (name := heading(table.columns.drop(key, errors="ignore"), kind))
-    ]
+    others = [name for name in table if name not in (key, "")]
+    named = [name for kind in _LABELS.split() if (name := heading(others, kind))]
     if not named and len(others) != 1:
         raise InputError(f"{path} has no clear column of labels among {others}. Name that column 'label'.")
-    text = table[(named or others)[0]].astype("string").str.replace("\xa0", " ")
+    text = table[(named or others)[0]].astype("string").str.normalize("NFC").str.replace("\xa0", " ")
     labels = pd.Categorical(text.mask(text.isin(MISSING)).astype(object)).take(rows, allow_fill=True)
     if labels.isna().all():
         raise InputError(f"{path} gives no spot a label. Fill in its label column, or leave the file out.")
     if found < min(len(names), len(table)):
-        logger.warning(
-            "%s: %d rows name no spot, and %d spots have no row.",
-            path,
-            len(table) - found,
-            len(names) - found,
-        )
+        unused, unlabelled = len(table) - found, len(names) - found
+        logger.warning("%s: %d rows name no spot, and %d spots have no row.", path, unused, unlabelled)
     return labels.remove_unused_categories()

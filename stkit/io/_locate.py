@@ -56,6 +56,7 @@ _SIDE_FILES = {
     "table": {"coordinates": [_COORDINATES], **_IMAGES},
     "anndata": {"beside": [_COORDINATES]},
 }
+_INNER = ("outs", "binned_outputs", "segmented_outputs", "feature_expression", "04.tissuecut")
 _MATRIX_FOLDER = r"((filtered|raw)_feature_(bc|cell)|cell_feature)_matrix"
 # Words in file names that say what a file is, and not which sample it belongs to
 _GENERIC = re.compile(
@@ -120,11 +121,7 @@ def default_name(path: Path) -> str:
         name = place.name
         if place == path and not (path.is_dir() and not is_zarr(path)):
             name = found[1] if (found := _counts_prefix(path)) else re.sub(r"(?i)\.\w+(\.gz)?$", "", name)
-        name = re.sub(
-            rf"(?i){_MATRIX_FOLDER}$|^(outs|(binned|segmented)_outputs|feature_expression|square_\d+um|counts?|\.\.)$",
-            "",
-            name,
-        )
+        name = re.sub(rf"(?i){_MATRIX_FOLDER}$|^({'|'.join(_INNER)}|square_\d+um|counts?|\.\.)$", "", name)
         if name := name.strip("_.- "):
             return name
     return "slice"
@@ -144,12 +141,6 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
             f"{path} is of a type that stkit does not read. Unpack archives, save old workbooks as xlsx or "
             "'CSV UTF-8', and convert R objects to h5ad."
         )
-    if (
-        kind == "table"
-        and heading(_header(counts), "(mid|umi)counts?")
-        and heading(_header(counts), "geneid")
-    ):
-        kind = "gem"
     nested = _prefix(_MATRIX_FOLDER, counts.parent) is not None
     home = counts.absolute().parent.parent if nested else counts.parent
     sample = _owner(counts, prefix)
@@ -173,12 +164,8 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
             elif group == "mtx":
                 raise InputError(f"{counts} has no {role}.tsv beside it. Put that file in its folder.")
     files |= given
-    if (
-        "coordinates" not in files
-        and kind in ("table", "tenx")
-        and (file := _by_header(counts, sample, near))
-    ):
-        files["coordinates"] = file
+    if kind in ("table", "tenx") and "coordinates" not in files:
+        files |= _by_header(counts, sample, near)
     for folder in sorted(home.glob("spatial/*/")) if "libraries" in files else ():
         for role, (pattern,) in _IMAGES.items():
             files |= {f"{folder.name}/{role}": f for f in folder.iterdir() if _prefix(pattern, f) is not None}
@@ -194,39 +181,29 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
 
 
 def _header(path: Path) -> list[str]:
+    """A table's first hundred headings."""
     with suppress(InputError):
-        if _prefix(rf"{_TABLE}|\.parquet", path) is not None:
-            return first_rows(path)[0]
+        return first_rows(path)[0][:100]
     return []
 
 
-def _by_header(counts: Path, sample: str, listing: list[Path]) -> Path | None:
+def _by_header(counts: Path, sample: str, listing: list[Path]) -> dict[str, Path]:
     """The one table with x and y whose name allows it to be this sample's, if the counts have none."""
-    if axes(_header(counts)):
-        return None
-    tables = [
-        file for file in listing if _prefix(rf"{_TABLE}|\.parquet", file) is not None and file != counts
+    tables = [file for file in listing if _prefix(_TABLE, file) is not None and file.name != counts.name]
+    owners = {file: _sample(_prefix(_COORDINATES, file) or "") for file in tables}
+    # well01_spatial goes with well01raw, but s1_spatial not with s10, and A_spatial not with A_2.
+    owned = [
+        file for file in tables if owners[file] and re.match(rf"{re.escape(owners[file])}[a-z]{{2}}", sample)
     ]
-    stems = {
-        file: _sample(_prefix(_COORDINATES, file) or re.sub(r"(\.\w+)+$", "", file.name)) for file in tables
-    }
-    # well01_spatial goes with well01raw, but s1_spatial not with s10.
-    owned = [file for file, stem in stems.items() if stem and re.match(rf"{re.escape(stem)}(?!\d)", sample)]
-    owned = [file for file in owned if sample == stems[file] or stems[file] not in _samples(tables)]
-    if not owned and len(tables) < 6 and all(axes(head := _header(file)) or len(head) < 4 for file in tables):
-        named = {file: _prefix(_COORDINATES, file) for file in tables}
+    if not owned and len(tables) < 6 and all(axes(head) or len(head) < 4 for head in map(_header, tables)):
+        digits = re.findall(r"\d+", sample)
         owned = [
-            f
-            for f in tables
-            if not _sample(named[f] or "")
-            and re.findall(r"\d+", stems[f]) in ([], re.findall(r"\d+", sample))
+            file for file in tables if not owners[file] and re.findall(r"\d+", file.name) in ([], digits)
         ]
     placed = [file for file in owned if axes(_header(file))]
-    return placed[0] if len(placed) == 1 else None
-
-
-def _samples(tables: list[Path]) -> set[str]:
-    return {_sample(_prefix(_TABLE, file) or "") for file in tables if _prefix(_COORDINATES, file) is None}
+    if len(placed) != 1 or (_prefix(_TABLE, counts) is not None and axes(_header(counts))):
+        return {}
+    return {"coordinates": placed[0]}
 
 
 def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lone: bool) -> Path | None:
@@ -247,7 +224,7 @@ def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lo
 
 def _counts_in(folder: Path, bin_size: int | None) -> Path:
     """The count file of a folder that holds one sample."""
-    for inner in ("outs", "binned_outputs", "segmented_outputs", "feature_expression", "04.tissuecut"):
+    for inner in _INNER:
         if (folder / inner).is_dir():
             folder = folder / inner
     bins = {
@@ -260,20 +237,18 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
         folder = bins[size]
     listing = _listing(folder, _MATRIX_FOLDER)
     found: list[Path] = []
-    for files in (
-        [file for file in listing if "raw_feature_" not in str(file.relative_to(folder))],
-        listing,
-    ):
-        for _, pattern in _COUNTS[: None if files is listing else 2]:
+    filtered = [file for file in listing if "raw_feature_" not in str(file.relative_to(folder))]
+    for files, patterns in ((filtered, _COUNTS[:2]), (listing, _COUNTS)):
+        for _, pattern in patterns:
             found = found or [file for file in files if _prefix(pattern, file) is not None]
     sides = [pattern for roles in _SIDE_FILES.values() for patterns in roles.values() for pattern in patterns]
     tables = (file for file in listing if _prefix(_TABLE, file) is not None)
     if not found:
         found = [file for file in tables if all(_prefix(side, file) is None for side in sides)]
-        headers = {file: _header(file) for file in found}  # positions and labels are not counts
-        found = [
-            file for file, head in headers.items() if not (axes(head) or heading(head, "labels?"))
-        ] or found
+        # Of several tables, those of positions or labels are not the counts.
+        heads = {file: _header(file) for file in found if len(found) > 1}
+        unlabelled = [file for file in heads if len(heads[file]) > 6 or not heading(heads[file], "labels?")]
+        found = [file for file in unlabelled if not axes(heads[file])] or unlabelled or found
     if len({_owner(file, (_counts_prefix(file) or ("", file.name))[1]) for file in found}) > 1:
         raise InputError(
             f"{folder} holds several samples ({found[0].name}, {found[-1].name}). Name each count file."

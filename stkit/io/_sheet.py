@@ -1,6 +1,7 @@
 """Sample sheets."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -82,9 +83,13 @@ def _check_row(row: pd.Series, table: pd.DataFrame) -> None:
     if re.search(r'[\\/:*?"<>|\x00-\x1f]|^\.|\.$', dataset) or len(dataset.encode()) > 200:
         raise InputError(f"the dataset {dataset!r} cannot name a folder. Use letters, digits, - and _.")
     for name in table.columns.intersection(_GROUPS):
-        usual = next(text for text in table[name] if text.casefold() == row[name].casefold())
+        usual = next(text for text in table[name] if _spelling(text) == _spelling(row[name]))
         if usual != row[name]:
             raise InputError(f"the {name} {row[name]!r} is also spelt {usual!r}. Spell them alike.")
+
+
+def _spelling(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def _source(row: pd.Series, folder: Path) -> Source:

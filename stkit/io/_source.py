@@ -1,6 +1,7 @@
 """One slice on disk: its files, their hash, and reading them."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,13 +12,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stkit import keys
+from stkit import _access, keys
 from stkit.errors import InputError
 from stkit.io import _anndata, _axes, _join, _stereo, _tables, _tenx
 from stkit.io._images import library, library_key
 from stkit.io._locate import Located, locate
 from stkit.io._store import input_hash
-from stkit.io._text import first_rows, heading, logger, reading
+from stkit.io._text import first_rows, logger, plain, reading
 from stkit.io._tidy import tidy
 from stkit.pp._sections import section_key, section_labels
 
@@ -177,6 +178,9 @@ def _select(whole: AnnData, source: Source, found: Located) -> tuple[AnnData, di
         return whole, library(whole)
     if not source.part:
         raise InputError(f"{source.path} holds several sections. Set `slice_key` to {sections.name!r}.")
+    _access.lookup(
+        dict.fromkeys(sections.cat.categories), source.part[1], f"{sections.name} of {source.path}"
+    )
     adata = whole[(sections == source.part[1]).to_numpy()].copy()
     if keys.CONDITION in whole.obs:  # a subset forgets the other categories, and so the reference
         adata.obs[keys.CONDITION] = (
@@ -187,22 +191,23 @@ def _select(whole: AnnData, source: Source, found: Located) -> tuple[AnnData, di
 
 
 def _is_annotated(found: Located) -> bool:
-    """Whether the files' headings leave room for a column that tells sections apart."""
-    if found.kind not in ("table", "tenx"):
-        return found.kind == "loom"
-    if "libraries" in found.files or "aggr" in found.files.get("coordinates", Path()).name:
+    """Whether the tables' first rows repeat a value in a column that could tell sections apart."""
+    path = found.files.get("coordinates", Path())
+    if found.kind == "loom" or "libraries" in found.files or "aggr_" in path.name:
         return True
-    notes = []
+    columns = []
     if found.kind == "table":
         head, *rows = first_rows(found.files["counts"])
-        notes = _tables.annotations(head, found) + [
-            n for n, cell in zip(head[1:], (rows or [head])[0][1:], strict=False) if cell[:1].isalpha()
-        ]
-    if (path := found.files.get("coordinates")) and ".geojson" not in path.suffixes:
-        head = first_rows(path)[0]
-        notes += head[1:] if _axes.axes(head, found.spatial_key) and "x_centroid" not in head else []
-    return any(
-        heading([name], "z")
-        or not (_axes.is_axis(name) or heading([name], f"{_join.NAMES}|intissue|selected"))
-        for name in notes
-    )
+        notes = _tables.annotations(head, found)
+        last = max((n for n, name in enumerate(head[:40]) if name in notes), default=0)
+        for n, column in enumerate(zip(head, *rows, strict=False)):
+            if n <= last or column[0] in notes or column[-1][:1].isalpha():
+                columns.append(column)
+    if (
+        found.kind in ("table", "tenx")
+        and path.is_file()
+        and not re.search("geojson|^cells|tissue_pos", path.name)
+    ):
+        columns += zip(*first_rows(path), strict=False)
+    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1]
+    return any(plain(name) == "z" or not _axes.is_axis(name) for name in repeating if name != "selected")

@@ -95,7 +95,7 @@ def _read_mtx(files: dict[str, Path]) -> AnnData:
 
 
 def _has_header(table: pd.DataFrame) -> int:
-    return int(len(table) > 1 and heading(table.iloc[0, :1], f"x|{_join.NAMES}") is not None)
+    return int(len(table) > 1 and _join.is_name(table.iloc[0, 0]))
 
 
 def _is_numbered(table: pd.DataFrame) -> bool:

@@ -9,7 +9,8 @@ import shutil
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from io import StringIO, TextIOWrapper
+from functools import lru_cache
+from io import BytesIO, StringIO, TextIOWrapper
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,14 +66,18 @@ def open_text(path: Path) -> IO[str]:
     if ".xlsx" not in path.name.lower():
         return TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
     with open_bytes(path) as stream:
-        sheets = pd.read_excel(
-            stream, None, engine="openpyxl", header=None, dtype=str, keep_default_na=False, na_values=""
-        )
+        return StringIO(_first_sheet(stream.read(), path))
+
+
+@lru_cache(maxsize=2)  # workbooks are slow to parse, and a header is looked at several times
+def _first_sheet(content: bytes, path: Path) -> str:
+    options: dict[str, Any] = {"header": None, "dtype": str, "keep_default_na": False, "na_values": ""}
+    sheets = pd.read_excel(BytesIO(content), None, engine="openpyxl", **options)
     filled = {name: sheet.dropna(axis=1, how="all") for name, sheet in sheets.items()}
     tables = [name for name, sheet in filled.items() if sheet.shape[1] > 1] or list(filled)[:1]
     if len(tables) > 1:
         logger.warning("%s: only the sheet %r is read, and not %s.", path, tables[0], tables[1:])
-    return StringIO(filled[tables[0]].to_csv(header=False, index=False, lineterminator="\n"))
+    return filled[tables[0]].to_csv(header=False, index=False, lineterminator="\n")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from scipy import sparse
 from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.io._combine import unique_names
+from stkit.io._limits import check_size
 from stkit.io._text import examples, heading, logger
 from stkit.pp._genes import symbol_column
 
@@ -27,6 +28,7 @@ def assemble(values: Any, spots: Any, var: pd.DataFrame, path: Path) -> AnnData:
     spots = pd.Index(np.asarray(spots), dtype=object)
     if spots.has_duplicates:
         raise InputError(f"{path} lists the spot {examples(spots[spots.duplicated()])} twice. Keep one.")
+    check_size(str(path), spots=len(spots), genes=len(var))
     values = sparse.csr_matrix(values, dtype=np.float32)
     return AnnData(values, obs=pd.DataFrame(index=spots), var=var.set_axis(unique_names(var.index)))
 

@@ -13,7 +13,9 @@ from stkit.errors import InputError
 _SLICE_COLUMNS = ("library_id", "slice_id", "section", "sample", "sample_id", "batch")
 # Headings only decide where the positions cannot.
 _ORIGIN = re.compile(r"(?i)orig.?ident|sample|section|slice|slide|library|bregma|animal|embryo|donor|patient")
-_LABEL = re.compile(r"(?i)label|annot|truth|layer|domain|type|class|clust|leiden|louvain")
+_LABEL = re.compile(
+    r"(?i)label|annot|truth|layer|domain|type|class|clust|leiden|louvain|region|niche|fov|field|tile"
+)
 _PLANE = re.compile(r"(?i)plane|^z.?(index|level)")  # focal planes of one section
 _WINDOW = 10_000
 
@@ -116,16 +118,19 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
 
     certain, doubtful = [], []
     for name, column in _candidates(obs.iloc[rows], xy[rows]).items():
-        hinted = name in likely or (bool(_ORIGIN.search(str(name))) and not _LABEL.search(str(name)))
-        if one_lattice and not hinted:
+        label = bool(_LABEL.search(str(name)))
+        hinted = name in likely or (bool(_ORIGIN.search(str(name))) and not label)
+        if not hinted and (one_lattice or (label and not crowded)):
             continue
         group, values = pd.factorize(column)
         if not 1 < len(values) <= n // 5 or group.min() < 0 or not overlap(group):
             continue
         in_blocks = np.count_nonzero(np.diff(group)) < min(3 * len(values), 30)
         if (proven := repel(group)) or hinted or (name == "z" and in_blocks):
-            certain.append((not proven, not hinted, len(values) if proven else -len(values), name))
-        elif in_blocks and crowded and not _LABEL.search(str(name)):
+            certain.append(
+                (not proven, not hinted, len(values) * (1 if proven else -1), name not in obs, name)
+            )
+        elif in_blocks and crowded and not label:
             doubtful.append(name)
     if certain:
         return min(certain)[-1]

@@ -1,13 +1,17 @@
+import json
 import re
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stkit import InputError, io
+
+MTX = "%%MatrixMarket matrix coordinate integer general\n"
 
 
 def assert_slice(adata, counts, xy):
@@ -223,3 +227,59 @@ def test_wrong_kinds_of_path(tmp_path, write):
     for path, cause in (causes | {write("a.xls", "PK"): "CSV UTF-8"}).items():
         with pytest.raises(InputError, match=f"{path.name}.*{cause}"):
             io.read_slice(path)
+
+
+def test_segmented_cells_lie_at_their_outlines_centroids(tmp_path, write):
+    folder = "outs/segmented_outputs/"
+    write(folder + "filtered_feature_cell_matrix/barcodes.tsv", "cellid_000000002-1\ncellid_000000010-1\n")
+    write(folder + "filtered_feature_cell_matrix/features.tsv", "E1\tA\tGene Expression\n")
+    write(folder + "filtered_feature_cell_matrix/matrix.mtx", MTX + "1 2 1\n1 2 5\n")
+    write(folder + "spatial/scalefactors_json.json", '{"microns_per_pixel": 0.27}')
+    triangle = np.array([[0, 0], [1, 0], [2, 0], [9, 0], [0, 6], [0, 0]])
+    cells = [
+        {
+            "properties": {"cell_id": n},
+            "geometry": {"type": "Polygon", "coordinates": [(triangle + n).tolist()]},
+        }
+        for n in (10, 2, 3)
+    ]
+    for name in ("cell", "graphclust_annotated_cell"):
+        write(f"{folder}{name}_segmentations.geojson", json.dumps({"features": cells}))
+    adata = io.read_slice(tmp_path)
+    assert_slice(adata, [[0], [5]], [[5, 4], [13, 12]])
+    assert adata.obs["um_per_unit"].iloc[0] == 0.27
+
+
+@pytest.mark.parametrize("entries", ["2 3 1\n1 3 5\n", "3 2 1\n3 1 5\n"])
+@pytest.mark.parametrize("lists", [("a\nb\nc\n", "G\nH\n"), (",x\n1,a\n2,b\n3,c\n", "gene\nG\nH\n")])
+def test_an_mtx_either_way_round(tmp_path, write, entries, lists):
+    write("counts.mtx", MTX + entries)
+    write("barcodes.csv", lists[0])
+    write("genes.csv", lists[1])
+    write("spots.csv", "name,x,y\nc,5,6\nb,3,4\na,1,2\n")
+    adata = io.read_slice(tmp_path)
+    assert_slice(adata, [[0, 0], [0, 0], [5, 0]], [[1, 2], [3, 4], [5, 6]])
+    assert list(adata.var_names) == ["G", "H"]
+
+
+def test_loom(tmp_path):
+    with h5py.File(tmp_path / "a.loom", "w") as file:
+        file["matrix"], file["row_attrs/Gene"] = [[1, 0, 2], [0, 3, 0]], [b"A", b"B"]
+        file["col_attrs/CellID"], file["col_attrs/X"], file["col_attrs/Y"] = (
+            [b"p", b"q", b"r"],
+            [1, 3, 5],
+            [2, 4, 6],
+        )
+    adata = io.read_slice(tmp_path)
+    assert_slice(adata, [[1, 0], [0, 3], [2, 0]], [[1, 2], [3, 4], [5, 6]])
+    assert (list(adata.obs_names), list(adata.var_names)) == (list("pqr"), ["A", "B"])
+
+
+def test_a_whole_file_is_not_called_truncated(tmp_path, write):
+    write("a_positions.csv", "barcode,x,y\ns,1,2\n")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["something"] = [1]
+    for path in (tmp_path / "a.h5", write("b.csv", ",A\n1x1,1,2\n1x2,1\n")):
+        with pytest.raises(InputError, match=path.name) as caught:
+            io.read_slice(path)
+        assert "truncated" not in str(caught.value).replace(str(tmp_path), "")

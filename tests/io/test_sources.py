@@ -1,5 +1,6 @@
 import hashlib
 import pickle
+import time
 
 import numpy as np
 import pandas as pd
@@ -191,3 +192,32 @@ def test_awkward_columns_survive_combining_and_saving(tmp_path, make_slice):
     assert list(back.obs["flag"]) == [True, True, False, False]
     assert list(back.obs[["n", "only", "none", "CD4/CD8", "text"]].count()) == [1, 2, 0, 2, 2]
     assert list(back.obsm["table"]["kind"]) == ["p", "q", "p", "q"]
+
+
+def test_a_workbook_with_donors_conditions_and_options(tmp_path, write):
+    write("a.csv", ",u,v,A,spike\ns,1,2,3,4\n")
+    sheet = pd.DataFrame(
+        {"Name": [151673, 2, 3], "Path": "a.csv", "Z (mm)": [0, 0.01, 0.02], "Donor": list("qqp")}
+    )
+    sheet = sheet.assign(Condition=["wild", "ko", "wild"], spatial_key="u,v", not_genes="spike")
+    with pd.ExcelWriter(tmp_path / "s.xlsx") as book:
+        pd.DataFrame(["Notes"]).to_excel(book, sheet_name="Read me", index=False)
+        sheet.to_excel(book, startrow=1, startcol=1, index=False)
+    adata = io.read_slices(io.read_sheet(tmp_path / "s.xlsx")[""])
+    assert adata.obs[["slice", "donor", "slice_z"]].to_numpy().tolist() == [
+        ["151673", "q", 0],
+        ["2", "q", 10],
+        ["3", "p", 20],
+    ]
+    assert (list(adata.obs["condition"].cat.categories), list(adata.var_names)) == (["wild", "ko"], ["A"])
+
+
+def test_a_file_is_hashed_once_until_it_changes(write, monkeypatch):
+    hashed, file_digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.append(1) or file_digest(*given))
+    (source,) = io.sources(write("a.csv", TABLE))
+    time.sleep(0.06)
+    before = source.digest()
+    assert (source.read().uns["stkit"]["inputs"]["sha256"][0], len(hashed)) == (before, 1)
+    write("a.csv", TABLE.replace("4", "5"))
+    assert source.digest() != before
