@@ -15,7 +15,7 @@ from bokeh.models import Grid, GridPlot, Plot
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 from bokeh.resources import Resources
 
-from stkit import io
+from stkit import io, pl
 
 CSS = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
 _VISIBLE_ROWS = 15  # what page.css has room for
@@ -134,7 +134,13 @@ def to_html(item: Any) -> str:
     if isinstance(item, hv.core.Dimensioned):
         script, place = components(_lean(hv.render(item, backend="bokeh")))
         return f'<div class="stkit-plot">{place}</div>{script}'
-    return item.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False})
+    # Browsers print a WebGL canvas blank, so a picture takes the place of the 3D stack.
+    live = Html(item.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False}))
+    if item.layout.meta != "stkit stack":
+        return live
+    picture = b64encode(pl.to_bytes(item, "png", dpi=120)).decode()
+    printed = f'<img class="stkit-print" alt="The 3D stack" src="data:image/png;base64,{picture}">'
+    return text(live, "screen", "div") + printed
 
 
 def _lean(model: Any) -> Any:

@@ -39,7 +39,7 @@ def build(
     """
     folder, path = Path(folder), find_template(template)
     io.results_file(folder)
-    with nullcontext(kernel) if kernel else Kernel(folder) as running:
+    with nullcontext(kernel) if kernel else Kernel(folder, warm_up=path.parent == TEMPLATES) as running:
         import nbformat  # this import and the next overlap with the kernel's
 
         exporter = page_exporter()

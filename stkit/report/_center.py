@@ -8,7 +8,6 @@ import numpy as np
 
 from stkit import keys, pl
 from stkit.pl import Results
-from stkit.pl._dots import Paint
 from stkit.report._markers import best_markers, leading_genes
 from stkit.report._parts import Concern, Items, counted, heading, listed, section
 
@@ -46,7 +45,7 @@ def methods(results: Results) -> Iterator[str]:
 
 
 @section
-def center(results: Results, *, max_centers: int = 2, n_factors: int = 8) -> Items:
+def center(results: Results, *, max_centers: int = 2, n_factors: int = 4) -> Items:
     """Each centre's clusters, factors and markers, and whether merging helps."""
     checks = results.optional("center_check")
     for template, rows in list(results.centers.items())[:max_centers]:
@@ -58,7 +57,9 @@ def center(results: Results, *, max_centers: int = 2, n_factors: int = 8) -> Ite
                 yield f"{row.statement} Held-out counts are a random half that the merge never saw."
         groups = {"Clusters of the centre": keys.CENTER_CLUSTER, "Labels": results.label_key}
         groups = {title: key for title, key in groups.items() if key in own and own[key].notna().any()}
-        panels = {title: Paint.of(own[key], pl.palette(results.adata, key)) for title, key in groups.items()}
+        panels = {
+            title: pl.Paint.of(own[key], pl.palette(results.adata, key)) for title, key in groups.items()
+        }
         yield draw(panels | {"Slices that reached each spot": own["n_slices"]}, size=250)
 
         factors = results.center.obsm[keys.NMF][rows]
@@ -70,9 +71,12 @@ def center(results: Results, *, max_centers: int = 2, n_factors: int = 8) -> Ite
             "Each is a programme of genes, shown as its share of each spot's counts."
         )
         if genes := leading_genes(results, 4, "center_markers", groups=own.get(keys.CENTER_CLUSTER)):
-            spots = results.slices[template]
-            alone = {f"{gene}, one slice": results.expression(gene)[spots] for gene in genes}
-            merged = {f"{gene}, centre": results.expression(gene, center=True)[rows] for gene in genes}
+            own_values, merged_values = (
+                results.measured(genes)[results.slices[template]],
+                results.merged(genes)[rows],
+            )
+            alone = {f"{gene}, one slice": values for gene, values in zip(genes, own_values.T, strict=True)}
+            merged = {f"{gene}, centre": values for gene, values in zip(genes, merged_values.T, strict=True)}
             yield draw(alone | merged, columns=len(genes))
             yield "Markers of the centre's clusters, in the template alone (above) and in the centre (below)."
     if len(results.centers) > max_centers:

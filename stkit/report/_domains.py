@@ -6,9 +6,32 @@ from typing import Any
 
 import pandas as pd
 
-from stkit import keys, pl
+from stkit import _access, keys, pl
 from stkit.pl import Results
-from stkit.report._parts import Concern, Items, counted, heading, listed, maps, named, section, table
+from stkit.report._parts import (
+    Concern,
+    Items,
+    counted,
+    has_later_edits,
+    heading,
+    listed,
+    maps,
+    named,
+    section,
+    table,
+)
+
+_GENE_SCORES = {
+    "moran": "spatial autocorrelation (Moran's I)",
+    "variance": "variance",
+    "seurat_v3": "standardised variance (as in Seurat v3)",
+}
+_CLUSTERINGS = {
+    "consensus": "consensus clustering (average linkage on how often spots share a cluster of many Gaussian mixtures)",
+    "mixture": "a Gaussian mixture with a shared covariance",
+    "leiden": "Leiden clustering",
+    "louvain": "Louvain clustering",
+}
 
 
 def _record(results: Results) -> dict[str, Any]:
@@ -17,8 +40,9 @@ def _record(results: Results) -> dict[str, Any]:
 
 
 def _edits(results: Results, status: str) -> pd.DataFrame:
-    edits = results.record.get("edits", pd.DataFrame(columns=["status"]))
-    return edits[edits["status"] == status]
+    """People's edits of the domains."""
+    edits = results.record.get("edits", pd.DataFrame(columns=["kind", "status"]))
+    return edits[(edits["status"] == status) & (edits["kind"] != "landmark")]
 
 
 def findings(results: Results) -> Iterator[str]:
@@ -37,6 +61,8 @@ def findings(results: Results) -> Iterator[str]:
         yield f"{listed(edits['who'].unique())} made {counted(len(edits), 'edit')} to them."
     if len(edits := _edits(results, "other inputs")):
         yield Concern(f"Not applied: {counted(len(edits), 'edit')} made on other input files.")
+    if has_later_edits(results):
+        yield Concern("Edits were made after the run. Run it again to bring the stored tables up to date.")
     yield from _private(results)
 
 
@@ -74,39 +100,46 @@ def _embedding_methods(results: Results) -> Iterator[str]:
     made = results.record.get("embeddings", {}).get(keys.EMBEDDING)
     if made is None:
         return
-    genes = f"{len(made['genes']):,}"
-    if made["parameters"]["inputs"] == "genes":
-        yield f"Counts were scaled to 10,000 a spot and logged, and {genes} highly variable genes were kept."
-    else:
-        sizes = sorted({made["slices"]["neighbours"].min(), made["slices"]["neighbours"].max()})
-        yield (
-            f"Counts were normalised for depth and logged. The {genes} genes with the highest spatial "
-            "autocorrelation (Moran's I) were reduced to spatial principal components, which were averaged over "
-            f"{' to '.join(map(str, sizes))} neighbouring spots."
-        )
-        if len(results.slices) > 1:
-            partners = ", and averaged with their partners in well-aligned pairs" * bool(
-                made["used_alignment"]
-            )
-            yield f"Slices were matched by mutual nearest neighbours{partners}."
+    slices, batch = made["slices"], made.get("batch_key", keys.SLICE)
+    if (pooled := max(slices.get("pooled", [1]))) > 1.05:
+        yield f"For the embedding, spots were pooled into squares of up to {pooled:.0f}."
+    is_spatial = made["parameters"]["inputs"] == "components"
+    score = _GENE_SCORES[made.get("gene_score", "moran" if is_spatial else "seurat_v3")]
+    genes = f"the {len(made['genes']):,} genes with the highest {score}"
+    genes = "all genes" if len(made["genes"]) == results.adata.n_vars else genes
+    yield f"Counts were normalised for depth and logged, and {genes} were used."
+    if is_spatial:
+        sizes = " to ".join(map(str, sorted({slices["neighbours"].min(), slices["neighbours"].max()})))
+        averaged = f", and averaged over about {sizes} neighbours" if slices["neighbours"].max() > 1 else ""
+        yield f"They were reduced to principal components{averaged}."
+        batches = _access.donors(results.adata) if batch == keys.DONOR else results.adata.obs.get(batch, ())
+        if pd.Series(batches).nunique() > 1:
+            yield f"Differences between {batch}s were removed by an affine map onto mutual nearest neighbours."
+        if made["used_alignment"]:
+            yield "Spots were also averaged with their partners in the pairs that aligned well."
     if made["steps"]:
         yield (
-            f"A graph convolutional encoder was trained on them for {made['steps']} steps by contrastive "
+            f"A graph convolutional encoder was then trained for {made['steps']} steps by contrastive "
             "learning, after Tu and Zhang (2025)."
         )
 
 
 def methods(results: Results) -> Iterator[str]:
     yield from _embedding_methods(results)
-    if record := _record(results):
-        ways = {"mixture": "a Gaussian mixture with a shared covariance"}
-        way = ways.get(record["method"], f"{record['method'].title()} clustering")
-        number = "chosen from the data" if record["automatic"] else "set beforehand"
-        yield f"Clustering by {way} gave {counted(record['n_domains'], 'domain')}, a number {number}."
-    if len(edits := _edits(results, "current")):
-        yield f"The domains were then edited by hand ({counted(len(edits), 'edit')})."
     if "decoder" in results.record:
         yield "For display, expression was denoised by a decoder fitted to the embedding."
+    if record := _record(results):
+        source = (
+            "The embedding" if record["embedding_key"] == keys.EMBEDDING else f"“{record['embedding_key']}”"
+        )
+        if record.get("reason") and record["n_domains"] == 1:
+            yield f"{source} gave one domain. {record['reason']}"
+        else:
+            number = "chosen from the data" if record["automatic"] else "set beforehand"
+            found = f"{counted(record['n_domains'], 'domain')}, a number {number},"
+            yield f"{source} was divided into {found} by {_CLUSTERINGS[record['method']]}."
+    if len(edits := _edits(results, "current")):
+        yield f"The domains were then edited by hand ({counted(len(edits), 'edit')})."
 
 
 def _overview(results: Results, key: str) -> pd.DataFrame:
@@ -140,7 +173,7 @@ def domains(results: Results, *, max_slices: int = 10) -> Items:
     if several and results.has(keys.DOMAIN_CONFIDENCE):
         yield heading("Confidence of each spot's domain")
         yield from maps(results, keys.DOMAIN_CONFIDENCE, max_slices, image=False)
-        yield "From 0 (dark) to 1 (yellow). It is low where another domain would fit about as well."
+        yield "From 0 (dark) to 1: how much more often a spot was clustered with its own domain than with any other."
     if results.has(keys.EDITED):
         yield heading("Domains as edited")
         yield from maps(results, keys.EDITED, max_slices)

@@ -1,19 +1,17 @@
 """The genes that set groups apart."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from stkit import _access, keys, pl
+from stkit import keys, pl
 from stkit.errors import InputError
 from stkit.pl import Results, page
-from stkit.pl._dots import MAX_OVERLAID
-from stkit.pl._style import sample
-from stkit.report._parts import Concern, Items, listed, named, section, set_aside
+from stkit.report._parts import Concern, Items, heading, is_first_release, listed, named, section, set_aside
 
 _FDR = 0.01  # PASTE's
 
@@ -43,11 +41,6 @@ def best_markers(results: Results, name: str, group: str) -> page.Html:
     return page.table(best.reset_index(name=f"strongest markers (raised, adjusted p < {_FDR})"), name=name)
 
 
-def marked(results: Results) -> str:
-    """The column of `obs` whose groups the stored markers and comparisons are of."""
-    return keys.DOMAIN
-
-
 def _kept(results: Results) -> list[str]:
     """The slices that were not set aside, or all if none is left."""
     aside = set_aside(results)
@@ -59,7 +52,7 @@ def _foreign(results: Results) -> list[str]:
     obs = results.adata.obs
     if not set_aside(results):
         return []
-    share = obs[keys.SLICE].isin(_kept(results)).groupby(obs[marked(results)], observed=True).mean()
+    share = obs[keys.SLICE].isin(_kept(results)).groupby(obs[keys.DOMAIN], observed=True).mean()
     return list(share.index[share < 0.5].astype(str))
 
 
@@ -84,11 +77,12 @@ def findings(results: Results) -> Iterator[str]:
 
 
 def methods(results: Results) -> Iterator[str]:
-    if len(results.optional("markers")) or len(results.optional("center_markers")):
-        yield (
-            "Markers were ranked by Wilcoxon rank-sum tests of each group against all other spots, on log counts "
-            f"per 10,000, and called at a Benjamini–Hochberg false discovery rate of {_FDR}."
-        )
+    if results.optional("markers").empty and results.optional("center_markers").empty:
+        return
+    yield "Markers were ranked by Wilcoxon rank-sum tests of each group against the rest, on log counts per 10,000."
+    if not is_first_release(results):
+        yield "Each p-value is the larger of that test's and a quasi-Poisson test's, which allows for depth."
+    yield f"Markers were called at a Benjamini–Hochberg false discovery rate of {_FDR:.0%}."
 
 
 def markers(results: Results, *, genes: str | Sequence[str] = ()) -> list[Any]:
@@ -106,31 +100,32 @@ def markers(results: Results, *, genes: str | Sequence[str] = ()) -> list[Any]:
 
 @section
 def _markers(results: Results, genes: list[str]) -> Items:
-    with suppress(InputError):
+    if not genes or len(results.optional("markers")):
         yield best_markers(results, "markers", "domain")
-    if not genes:
-        results.table("markers")
-        raise InputError("No gene maps: no gene is significantly raised in any domain.")
+        if len(raised := _raised(results.table("markers"))):
+            yield pl.dotplot(results.adata, raised, n_genes=np.clip(45 // raised["group"].nunique(), 1, 3))
+            yield "Each domain's best markers. A dot's area is the share of spots that have the gene."
     for start in range(0, len(genes), 4):
-        columns = [_gene_maps(results, gene) for gene in genes[start : start + 4]]
-        yield pl.grid([panel for row in zip(*columns, strict=True) for panel in row], len(columns))
-    denoised = " Tests use measured values; denoised ones are for looking." * ("decoder" in results.record)
-    yield f"Log counts per 10,000, each in the slice that has most of that gene.{denoised}"
+        batch = genes[start : start + 4]
+        columns = list(map(partial(_gene_maps, results), batch, results.measured(batch).T))
+        yield pl.grid([panel for row in zip(*columns, strict=True) for panel in row], len(batch))
+    if genes:
+        denoised = " Tests use measured values; denoised ones are for looking." * (
+            "decoder" in results.record
+        )
+        yield f"Each gene in the slice that has most of it, in {results.measured.unit}.{denoised}"
+    if len(results.optional("edited_markers")):
+        yield heading("Markers of the domains as they were edited before the run")
+        yield best_markers(results, "edited_markers", "domain")
 
 
-def _gene_maps(results: Results, gene: str) -> list[Any]:
-    """A gene as measured and denoised, in the slice that has most of it, and not one set aside if it can be helped."""
-    values, (measured, panel) = results.expression(gene), _access.panels(results.adata)
-    kept = _kept(results)
-
-    def merit(name: str) -> tuple[bool, bool, float]:
-        rows = results.slices[name]
-        return measured[panel[rows[0]], results.genes[gene]], name in kept, np.nansum(values[rows])
-
-    name = max(results.slices, key=merit)
-    (xy, units), some = results.place(name), sample(len(results.slices[name]), MAX_OVERLAID)
-    rows, frame = results.slices[name][some], pl.Frame.around(xy, units)
+def _gene_maps(results: Results, gene: str, values: np.ndarray) -> list[Any]:
+    """A gene as measured and denoised, in the slice that has most of it; if possible, not one set aside."""
+    kept, totals = _kept(results), {name: values[rows].sum() for name, rows in results.slices.items()}
+    measured = [name for name, total in totals.items() if np.isfinite(total)]
+    name = max(measured or totals, key=lambda name: (name in kept, totals[name]))
+    (xy, units), rows = results.place(name), results.slices[name]
     shown = {f"{gene} in {name}": values[rows]}
     if "decoder" in results.record:
         shown[f"{gene}, denoised"] = results.denoiser(rows)(gene)
-    return [pl.tile(frame(xy[some]), own, title, frame, 200) for title, own in shown.items()]
+    return pl.maps(xy, shown, um_per_unit=units, size=200).values()

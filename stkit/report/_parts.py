@@ -81,6 +81,17 @@ def maps(results: Results, color: Any, most: int, *, among: Sequence[str] = (), 
         yield f"{len(shown)} of {len(names)} slices, spread along the series. The dashboard shows any slice."
 
 
+def is_first_release(results: Results) -> bool:
+    """Whether stkit 0.2 made the stored tables. Its tests were other ones, and its runs record no count of edits."""
+    return "edits" not in results.run
+
+
+def has_later_edits(results: Results) -> bool:
+    """Whether people have made edits since the stored tables were made."""
+    later = results.record.get("edits", pd.DataFrame(columns=["status"]))[results.run.get("edits", 0) :]
+    return bool((later["status"] == "current").any())
+
+
 def set_aside(results: Results) -> list[str]:
     """Slices that were compared with others, and matched none."""
     pairs = results.record.get(keys.ALIGNMENT, {}).get("pairs", ())

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from stkit import _access, keys
+from stkit.errors import InputError
 from stkit.pl import Results
 from stkit.report._parts import Concern, Items, counted, listed, maps, section, table
 
 
 def findings(results: Results) -> Iterator[str]:
+    if not results.adata.n_vars:
+        return
     yield from _missing_genes(results)
     found = results.table("quality")
     shallow = found["median_counts"] < 0.5 * found["median_counts"].median()
@@ -30,23 +33,29 @@ def _missing_genes(results: Results) -> Iterator[str]:
         sentence += " The others are shown and tested only where they were measured."
         yield sentence if common > adata.n_vars / 2 else Concern(sentence)
     if lost := max(results.record.get("genes", {}).get("lost", [0])):
-        sentence = f"Only the {counted(adata.n_vars, 'gene')} that all slices share were kept;"
-        sentence += f" up to {lost:,} of a slice's were dropped."
+        sentence = f"Genes that too few slices measured were left out: up to {lost:,} of a slice's."
         yield sentence if lost < adata.n_vars else Concern(sentence)
 
 
 def methods(results: Results) -> Iterator[str]:
-    adata = results.adata
+    adata, inputs = results.adata, results.record.get("inputs", {})
     sizes = f"{counted(len(results.slices), 'slice')}, with {adata.n_obs:,} spots and {adata.n_vars:,} genes"
     yield f"The data were {sizes}."
-    if unplaced := sum(results.record.get("inputs", {}).get("without_position", [0])):
-        yield f"Spots without a position ({unplaced:,}) were left out."
+    left_out = {
+        "spots without a position": sum(inputs.get("without_position", [0])),
+        "spots off the tissue": sum(inputs.get("off_tissue", [0])),
+        "features other than genes": max(inputs.get("other_features", [0])),
+    }
+    if kinds := [f"{kind} ({count:,.0f})" for kind, count in left_out.items() if count > 0]:
+        yield f"On reading, {listed(kinds)} were left out."
     yield from _missing_genes(results)
 
 
 @section
 def quality(results: Results, *, max_slices: int = 10) -> Items:
     """Counts of each slice, as mounted."""
+    if not results.adata.n_vars:
+        raise InputError("No counts: the slices have positions and images only.")
     totals = np.asarray(results.adata.X.sum(axis=1)).ravel()
     yield from maps(results, totals, max_slices, basis=keys.SPATIAL)
     yield "Counts in each spot, as mounted. Dark patches that follow no anatomy suggest damage."

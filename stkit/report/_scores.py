@@ -67,7 +67,9 @@ def findings(results: Results) -> Iterator[str]:
 
 
 def methods(results: Results) -> Iterator[str]:
-    if results.label_key and results.label_key not in representations(results):
+    clustered = results.record.get("domains", {}).get(keys.DOMAIN, {}).get("embedding_key")
+    batches = results.record.get("embeddings", {}).get(keys.EMBEDDING, {}).get("batch_key")
+    if results.label_key and results.label_key not in [*representations(results), clustered, batches]:
         yield "Labels were used for scoring and display only."
 
 
@@ -89,15 +91,16 @@ def alignment_scores(results: Results) -> Items:
 def integration_scores(results: Results) -> Items:
     """The embedding's scores beside other methods'."""
     found = results.table("integration_benchmark")
-    if found.shape[1] < 2:
+    if found.select_dtypes("float").empty:
         raise InputError("No integration scores: they need labels, or more than one slice.")
     yield "Higher is better. Good mixing counts only if labels also stay apart, so read the scores together."
     yield from table(found, "integration_benchmark", bars=True)
-    if "ARI" in found:
+    if "n_domains" in found:
+        yield "For ARI and NMI, every embedding was divided into domains in the same way, on the same spots."
+    elif "ARI" in found:
         told = results.run.get("parameters", {}).get("n_domains")
         number = counted(told, "cluster") if told else "as many clusters as there are labels"
-        shown = " These are not the domains of this report." * results.has(keys.DOMAIN)
-        yield f"For ARI and NMI, every embedding was clustered in one way, into {number}.{shown}"
+        yield f"For ARI and NMI, every embedding was clustered into {number}. Those clusters are shown nowhere."
 
 
 @section

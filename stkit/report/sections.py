@@ -53,7 +53,7 @@ _PAPERS = {
 # The stored tables that the sections above show. Any other appears in `others`.
 _SHOWN = {"quality", "alignment_scores", "alignment_benchmark", "center_check", "center_markers", "coherence"}
 _SHOWN |= {"markers", "conditions", "paga", "label_flows", "domain_sharing", "domain_scores"}
-_SHOWN |= {"integration_benchmark", "denoising"}
+_SHOWN |= {"integration_benchmark", "denoising", "edited_markers", "composition_test", "pairs"}
 
 
 def _sentences(results: Results, writers: Iterable[Callable[[Results], Iterator[str]]]) -> list[str]:

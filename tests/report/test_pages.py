@@ -2,11 +2,14 @@
 
 import shutil
 import sys
+from io import BytesIO
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import stkit
 from stkit import pl, report
@@ -44,6 +47,13 @@ def test_the_report_draws_offline(dataset, runs, results, names, tab):
     with page.expect_download() as download:
         page.get_by_text("Download CSV").first.click()
     assert pd.read_csv(download.value.path(), dtype=str)["slice"].tolist() == names.slices
+
+    picture = page.get_by_alt_text("The 3D stack")
+    assert not picture.is_visible()
+    page.emulate_media(media="print")
+    assert not page.locator(".js-plotly-plot").is_visible()
+    pixels = np.asarray(Image.open(BytesIO(picture.screenshot())).convert("RGB"))
+    assert np.mean(np.ptp(pixels, axis=2) > 50) > 0.02  # coloured spots, not a blank
 
 
 @pytest.mark.parametrize("name", ["alignment", "integration", "benchmarks"])

@@ -102,6 +102,66 @@ def test_a_foreign_section_is_flagged_and_leads_nothing(results):
     assert "in shuffled" not in drawn
 
 
+@pytest.mark.slow
+def test_conditions_and_edits_are_reported_as_stored(tmp_path):
+    adata = stkit.datasets.layered_tissue(n_slices=6, n_spots=200, n_genes=40, lesion=[3, 4, 5])
+    adata.obs["specimen"] = adata.obs["slice"]
+    adata.obs["condition"] = np.where(adata.obs["slice"].cat.codes < 3, "well", "ill")
+    counts = adata.X.toarray()
+    counts[adata.obs["condition"] == "ill", :3] *= 5
+    adata.X = counts
+    results = finish(tmp_path, adata, steps=["markers"], n_domains=4)
+    found, concerns, methods = words(results)
+    genes, shares = results.table("conditions"), results.table("composition_test")
+    counts = genes[genes["p_adjusted"] < 0.05].groupby("group", observed=True).size()
+    assert len(counts)
+    said = re.findall(r"(\d+) in (?:domain|the whole) (\w+)", found)
+    assert {group.replace("tissue", "all"): int(count) for count, group in said} == counts.to_dict()
+    changed = shares[shares["p_adjusted"] < 0.05]
+    expected = zip(
+        changed["group"], np.where(changed["log2_fold_change"] > 0, "larger", "smaller"), strict=True
+    )
+    assert re.findall(r"domain (\d) is (\w+)", found) == list(expected)
+    assert "donor" in sentences(methods, "negative binomial")[0]
+    assert bool(sentences(methods, "contrastive")) == bool(results.record["embeddings"]["X_tacos"]["steps"])
+    assert not any(sentences(found + concerns + methods, word) for word in ("edit", "transport", "paired"))
+
+    name = pd.Categorical(np.where(results.adata.obs["domain"] == "1", "<b>tumour", None))
+    stkit.io.Edits(results.adata, tmp_path / "out").label("name", name, who="ann", what="Named domain 1")
+    edited = pl.Results.load(tmp_path / "out")
+    found, concerns, methods = words(edited)
+    assert "ann" in sentences(found, "edit")[0]
+    assert sentences(concerns, "after the run") and sentences(methods, "edited")
+    assert "<b>tumour" in plain(sections.domains(edited))
+
+
+def test_one_domain_comes_with_its_reason():
+    adata = stkit.datasets.layered_tissue(n_slices=1, n_spots=300, n_genes=10)
+    adata.obsm["noise"] = np.random.default_rng(0).normal(size=(adata.n_obs, 5))
+    tl.domains(adata, embedding_key="noise")
+    _, concerns, methods = words(pl.Results(adata))
+    assert adata.obs["domain"].nunique() == 1
+    assert adata.uns["stkit"]["domains"]["domain"]["reason"] in concerns
+    assert "noise" in sentences(methods, "one domain")[0]
+
+
+def test_a_domain_of_one_donor_is_flagged(tissue):
+    tissue.obs["donor"] = tissue.obs["slice"].cat.rename_categories(["ann", "bob", "cy"])
+    private = (tissue.obs["donor"] == "bob") & (tissue.obs["label"] == "WM")
+    tissue.obs["kind"] = np.where(private, "tumour", "stroma")
+    tl.domains(tissue, embedding_key="kind", n_domains=2, spatial_key=None)
+    assert "domain 2" in sentences(words(pl.Results(tissue))[1], "donor bob")[0]
+
+
+def test_a_gene_that_some_slices_lack_is_counted_and_drawn_where_it_was_measured(tissue):
+    parts = {
+        name: tissue[tissue.obs["slice"] == name, first:].copy() for name, first in [("s1", 1), ("s2", 0)]
+    }
+    results = pl.Results(stkit.io.combine(parts))
+    assert "19 of the 20 genes" in words(results)[2]
+    assert "gene1 in s2" in pl.page.to_html(sections.markers(results, genes="gene1"))
+
+
 def test_only_significant_genes_are_findings_and_notes_name_their_domain(tissue):
     rows = [("1", "gene1", 0.001, ""), ("1", "gene2", 0.08, ""), ("2", "", np.nan, "Too few spots.")]
     conditions = pd.DataFrame(rows, columns=["group", "gene", "p_adjusted", "note"])
@@ -112,7 +172,7 @@ def test_only_significant_genes_are_findings_and_notes_name_their_domain(tissue)
     results = with_tables(tissue, conditions=conditions, markers=markers.assign(rank=1, log2_fold_change=1.0))
     found, concerns, _ = words(results)
     assert "1 in domain 1" in found
-    assert "domain 2" in sentences(found, "not be compared")[0]
+    assert "domain 2" in sentences(found, "not be tested")[0]
     assert "domain 2" in sentences(concerns, "no gene")[0]
     shown = found + plain(sections.conditions(results) + sections.markers(results))
     assert set(re.findall(r"gene\d", shown)) == {"gene1", "gene3"}
