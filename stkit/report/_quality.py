@@ -39,8 +39,8 @@ def _missing_genes(results: Results) -> Iterator[str]:
 
 def methods(results: Results) -> Iterator[str]:
     adata, inputs = results.adata, results.record.get("inputs", {})
-    sizes = f"{counted(len(results.slices), 'slice')}, with {adata.n_obs:,} spots and {adata.n_vars:,} genes"
-    yield f"The data were {sizes}."
+    genes = f" and {adata.n_vars:,} genes" * (adata.n_vars > 0)
+    yield f"The data were {counted(len(results.slices), 'slice')}, with {adata.n_obs:,} spots{genes}."
     left_out = {
         "spots without a position": sum(inputs.get("without_position", [0])),
         "spots off the tissue": sum(inputs.get("off_tissue", [0])),
@@ -55,7 +55,7 @@ def methods(results: Results) -> Iterator[str]:
 def quality(results: Results, *, max_slices: int = 10) -> Items:
     """Counts of each slice, as mounted."""
     if not results.adata.n_vars:
-        raise InputError("No counts: the slices have positions and images only.")
+        raise InputError("No counts: the slices hold no genes.")
     totals = np.asarray(results.adata.X.sum(axis=1)).ravel()
     yield from maps(results, totals, max_slices, basis=keys.SPATIAL)
     yield "Counts in each spot, as mounted. Dark patches that follow no anatomy suggest damage."

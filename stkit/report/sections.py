@@ -83,7 +83,7 @@ def summary(results: Results, *, topics: Sequence[str] = tuple(_TOPICS)) -> list
     all_clear = ["None of the built-in checks raised a concern."]
     items = [
         page.text(results.name, "dataset", "h1"),
-        page.tiles({name + "s" * (count > 1): f"{count:,}" for name, count in sizes.items()}),
+        page.tiles({name + "s" * (count > 1): f"{count:,}" for name, count in sizes.items() if count}),
         page.bullets("What was found", found or [nothing], "plain"),
         page.bullets("What needs a look", flagged or all_clear, "warn" if flagged else "good"),
     ]
