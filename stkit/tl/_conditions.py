@@ -12,7 +12,7 @@ from stkit.errors import InputError
 from stkit.metrics.differential import adjust
 from stkit.metrics.replicates import count_test, share_test
 from stkit.tl._groups import groups_of, members
-from stkit.tl._markers import refuse_fitted
+from stkit.tl._testable import refuse_fitted
 
 _LEAST_SPOTS = 10  # of a group in a donor, for that donor to count
 _LEAST_COUNTS = 10  # of a gene in a comparison

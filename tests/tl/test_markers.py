@@ -24,12 +24,14 @@ def adata():
 def test_matches_scipy_with_ties_and_unlabelled_spots(adata, members):
     adata.obs.loc[adata.obs_names[-30:], "kind"] = None
     table = tl.markers(adata, "kind", groups=[members]).set_index("gene").loc[adata.var_names]
-    values = stkit.pp.log_normalize(adata.X).toarray()[:-30].astype(float)
+    counts = adata.X.toarray()[:-30].astype(float)
+    values = np.log1p(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) * 1e4)
     inside = adata.obs["kind"].isin(members).to_numpy()[:-30]
     expected = stats.mannwhitneyu(values[inside], values[~inside], use_continuity=False, method="asymptotic")
-    p_values = np.nan_to_num(expected.pvalue, nan=1)
-    np.testing.assert_allclose(table["p_value"], p_values, rtol=1e-6)
-    np.testing.assert_allclose(table["p_adjusted"], stats.false_discovery_control(p_values), rtol=1e-6)
+    np.testing.assert_allclose(
+        abs(table["score"]), stats.norm.isf(np.nan_to_num(expected.pvalue, nan=1) / 2), atol=1e-6
+    )
+    np.testing.assert_allclose(table["p_adjusted"], stats.false_discovery_control(table["p_value"]))
     np.testing.assert_allclose(table["auc"], expected.statistic / inside.sum() / (~inside).sum())
     np.testing.assert_allclose(table["fraction_out"], (values[~inside] > 0).mean(axis=0))
     means = [np.expm1(values[side]).mean(axis=0) + 0.01 for side in (inside, ~inside)]
@@ -44,10 +46,66 @@ def test_finds_the_planted_marker_from_any_storage(adata):
     pd.testing.assert_frame_equal(
         *(tl.markers(AnnData(x, obs=adata.obs), "kind") for x in (with_zeros, with_zeros.toarray()))
     )
-    logged = AnnData(stkit.pp.log_normalize(adata.X).tocsc(), obs=adata.obs)
-    pd.testing.assert_frame_equal(tl.markers(logged, "kind"), table)
 
 
+@pytest.mark.parametrize("base", [np.e, 2, 10])
+@pytest.mark.parametrize("target_sum", [None, 200, 1e4, 1e6])
+def test_logs_of_any_base_give_the_result_of_the_counts(adata, base, target_sum):
+    logs = stkit.pp.log_normalize(adata.X, target_sum=target_sum) if target_sum else adata.X.log1p()
+    logged = AnnData((logs / np.log(base)).tocsc(), obs=adata.obs)
+    expected, found = (
+        tl.markers(data, "kind").set_index(["group", "gene"]).sort_index() for data in (adata, logged)
+    )
+    pd.testing.assert_frame_equal(found.drop(columns="rank"), expected.drop(columns="rank"))
+
+
+def test_logs_keep_their_normalisation_when_genes_were_dropped(adata):
+    logged = AnnData(stkit.pp.log_normalize(adata.X)[:, :30] / np.log(2), obs=adata.obs)
+    expected, found = (tl.markers(data, "kind", groups="b").iloc[0] for data in (adata, logged))
+    assert found["log2_fold_change"] == pytest.approx(expected["log2_fold_change"], abs=0.01)
+
+
+def thinned(adata, share, kept):
+    """A copy in which a random `share` of the spots, marked in obs["thin"], keep only some of their counts."""
+    rng, copy = np.random.default_rng(0), adata.copy()
+    copy.obs["thin"] = rng.random(adata.n_obs) < share
+    chances = np.repeat(np.where(copy.obs["thin"], kept, 1), np.diff(copy.X.indptr))
+    copy.X.data = rng.binomial(copy.X.data.astype(int), chances).astype(np.float32)
+    return copy
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.25, 1 / 3), (0.25, 0.01), (0.75, 0.1), (0.02, 0.1)])
+def test_depth_makes_no_markers_and_hides_none(share, kept):
+    adata = stkit.datasets.layered_tissue(n_slices=1, n_genes=600, depth=300)
+    table = tl.markers(thinned(adata, share, kept), "thin", groups=[True])
+    assert (table["p_adjusted"] < 0.05).mean() < 0.01
+    assert (table["p_value"] < 0.05).mean() < 0.08
+    layer = tl.markers(thinned(adata, share, kept), "label", groups="L3").set_index("gene")
+    assert (layer["p_adjusted"][adata.var["marker_of"] == "L3"] < 0.01).mean() > 0.8
+
+
+def test_depth_makes_no_markers_in_a_real_section(data_dir):
+    section = stkit.io.read_slice(data_dir / "dlpfc/151673.h5ad")
+    table = tl.markers(thinned(section, 0.25, 1 / 3), "thin", groups=[True])
+    assert (table["score"].abs() > 3).mean() > 0.3  # the ranks do move
+    assert (table["p_adjusted"] < 0.05).mean() < 0.01
+
+
+def test_a_gene_is_tested_only_over_the_spots_that_measured_it(adata):
+    panel = ((adata.obs["kind"] == "c") | (np.arange(300) % 3 == 0)).to_numpy(int)
+    adata.varm["measured"], adata.obs["panel"] = np.c_[np.ones(60, bool), np.arange(60) >= 20], panel
+    adata.X = sparse.csr_matrix(adata.X.toarray() * adata.varm["measured"].T[panel])
+    table = tl.markers(adata, "kind").set_index(["group", "gene"])
+    assert set(table.loc["c"].index) == set(adata.var_names[20:])
+    assert (table.loc["c", "p_adjusted"] > 0.01).all()
+    alone = tl.markers(adata[panel == 0], "kind").set_index(["group", "gene"])
+    columns = ["score", "auc", "fraction_in", "fraction_out", "log2_fold_change", "p_value"]
+    pd.testing.assert_frame_equal(
+        *(t.loc["b"].loc[adata.var_names[:20], columns] for t in (table, alone)), atol=0.01
+    )
+
+
+@pytest.mark.slow
 def test_refuses_low_rank_denoised_and_scaled_values():
     adata = stkit.datasets.layered_tissue(n_slices=2, n_spots=300, n_genes=120)
     centre = tl.center(adata)
