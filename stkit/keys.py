@@ -19,6 +19,7 @@ MATCHED = "alignment_matched"
 DOMAIN = "domain"
 DOMAIN_CONFIDENCE = "domain_confidence"
 EDITED = "domain_edited"  # the domains after people's edits
+NOVELTY = "novelty"
 CENTER_CLUSTER = "center_cluster"
 
 # obsm

@@ -27,5 +27,6 @@ from ._measure import sizes as sizes
 from ._neighbours import label_flows as label_flows
 from ._neighbours import paga as paga
 from ._neighbours import umap as umap
+from ._project import project as project
 from ._stack import stack as stack
 from ._transfer import transfer_labels as transfer_labels

@@ -8,17 +8,18 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from stkit import _access, keys, pp
+from stkit import _access, keys
 from stkit._core.neighbours import links, spatial_neighbours
 from stkit._core.pca import principal_axes
 from stkit._core.points import averager
-from stkit._core.rows import log_normalize, mix_rows
+from stkit._core.rows import log_normalize
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread, spread
-from stkit.embedding.smoothing import Pools, centre_groups, pool, slice_numbers
+from stkit.embedding.smoothing import Pools, centre_groups, slice_numbers
 from stkit.metrics import integration
 from stkit.tl._domains import domains, stored_tree
 from stkit.tl._embed import categories, embedding
+from stkit.tl._project import embedded_genes, pooled_counts
 
 _PCA_SPOTS = 8000
 _COMPONENTS = 20
@@ -96,10 +97,8 @@ def benchmark(
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
     named = {"stkit": keys.EMBEDDING} | {key: key for key in np.atleast_1d(embeddings).tolist()}
     supplied = {name: embedding(adata, key, slice_key) for name, key in named.items()}
-    slices = list(_access.slice_rows(adata, slice_key).values())
-    pools = pool(_access.positions(adata, spatial_key, slice_key), slices)
-    counts = pp.counts(adata, layer=layer, slice_key=slice_key)[:, embedded_genes(adata)]
-    components = _components(mix_rows(averager(pools.of_spot).sign(), counts), random)
+    counts, pools = pooled_counts(adata, embedded_genes(adata), layer, slice_key, spatial_key)
+    components = _components(counts, random)
     batch, rows = slice_numbers(pools.slices), sample(adata.n_obs, max_spots, random)
     options, shown = _clustering(adata, domain_key, n_domains, labels)
 
@@ -120,14 +119,6 @@ def benchmark(
         return row | integration.integration_scores(drawn, batch[pools.of_spot[rows]], labels[rows])
 
     return pd.DataFrame(spread(score, list(_BASELINES | supplied))).dropna(axis=1, how="all")
-
-
-def embedded_genes(adata: AnnData) -> np.ndarray:
-    """Column numbers of the genes that the embedding used or, without a record, that all slices measured."""
-    record = adata.uns.get(keys.UNS, {}).get("embeddings", {}).get(keys.EMBEDDING, {})
-    common = _access.common_genes(adata)
-    used = common[adata.var_names[common].isin(record.get("genes", []))]
-    return used if len(used) else common
 
 
 def _clustering(

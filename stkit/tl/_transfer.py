@@ -167,13 +167,14 @@ def spread_labels(
             f"There are {codes.max() + 1} different labels, and at most {MAX_LABELS} can be spread. "
             "Merge some, or store them as numbers if they are measurements."
         )
+    present = np.flatnonzero(np.bincount(codes[codes >= 0]))
     unit = _squares(xy, slices, len(xy) // _UNITS + 1)
     mean, member = points.averager(unit).astype(np.float32), _one_hot(unit)
-    marks = row_shares(mean @ _one_hot(codes)).toarray()
+    marks = row_shares(mean @ _one_hot(codes))[:, present].toarray()
     joined = None if plans is None or not plans.nnz else (member.T @ (plans @ member)).tocsr()
     units = [np.flatnonzero(np.bincount(unit[rows])) for rows in slices]
     probabilities = classify(mean @ z, marks, mean @ xy, units, joined)
-    return probabilities.argmax(axis=1)[unit], probabilities.max(axis=1)[unit]
+    return present[probabilities.argmax(axis=1)][unit], probabilities.max(axis=1)[unit]
 
 
 def _squares(xy: np.ndarray, slices: list[np.ndarray], size: int) -> np.ndarray:

@@ -1,0 +1,87 @@
+"""New slices in a reference's space, through the genes that both measured."""
+
+import numpy as np
+from scipy import sparse
+
+from stkit._core.neighbours import most_alike, spatial_graph
+from stkit._core.rows import log_normalize, row_sums, with_data
+from stkit._core.sampling import sample
+from stkit.embedding.inputs import match_batches
+from stkit.embedding.smoothing import centre_groups, diffusion_steps, slice_numbers, smooth
+
+_AXES = 40
+_CONTEXT_STEPS = 10  # of diffusion, for a second view of each spot that shows what surrounds it
+_COMPOSITION = 0.03  # prior variance of a slice's mean for what it is made of, against that between spots
+_LANDMARKS = 1500
+_NEAREST = 30
+
+
+class Reference:
+    """The directions in gene space along which `targets`, such as an embedding and labels, vary in a reference.
+
+    They span the covariance of standardised genes with the targets, as in partial least squares.
+    """
+
+    def __init__(
+        self, counts: sparse.csr_matrix, xy: np.ndarray, slices: list[np.ndarray], targets: np.ndarray
+    ) -> None:
+        x, self.means, self.scales = _standardised(counts)
+        numbers = slice_numbers(slices)
+        within = centre_groups(targets, numbers)
+        axes, sizes, _ = np.linalg.svd(x.T @ within, full_matrices=False)
+        self.axes = axes[:, sizes >= 1e-4 * sizes[0]][:, :_AXES]
+        scores = _scores(x @ self.axes, xy, slices)
+        # Centring removed each slice's composition with its batch effect. The targets still hold the former.
+        slopes = np.linalg.lstsq(within.T @ within, within.T @ scores, rcond=1e-4)[0]
+        self.scores = scores + (targets - within - targets.mean(axis=0)) @ slopes
+
+    def place(
+        self, counts: sparse.csr_matrix, xy: np.ndarray, rows: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The reference's `rows` and the spots of one new slice, matched in one space."""
+        x, means, scales = _standardised(counts)
+        scores = _scores(x @ self.axes, xy, [np.arange(len(xy))])
+        shift = (means * (self.scales.mean() / scales.mean()) - self.means) / self.scales
+        scores += np.tile(self._composition(shift), 2)
+        both, is_new = np.vstack([self.scores[rows], scores]), np.arange(len(rows) + len(xy)) >= len(rows)
+        match_batches(both, is_new.astype(int), np.ones(len(both), bool), rng)
+        return both[~is_new], both[is_new]
+
+    def _composition(self, shift: np.ndarray) -> np.ndarray:
+        """The posterior mean of the part of a shift in gene means that lies along the axes.
+
+        The rest is a batch effect, independent between genes, whose variance the other directions show.
+        """
+        own = self.scores[:, : self.axes.shape[1]]
+        prior, kept = _COMPOSITION * own.T @ own / len(own), np.zeros(own.shape[1])
+        for _ in range(5):
+            batch = np.mean((shift - self.axes @ kept) ** 2) + 1e-9
+            kept = prior @ np.linalg.solve(prior + batch * np.eye(len(prior)), shift @ self.axes)
+        return kept
+
+
+def _standardised(counts: sparse.csr_matrix) -> tuple[sparse.csr_matrix, np.ndarray, np.ndarray]:
+    """Log expression with each gene scaled but not centred, and the genes' means and scales."""
+    totals = row_sums(counts)
+    x = log_normalize(counts, totals=totals, target_sum=np.median(totals[totals > 0]))
+    shares = np.full(len(totals), 1 / len(totals), np.float32)
+    means = shares @ x
+    scales = np.sqrt(np.maximum(shares @ with_data(x, x.data**2) - means**2, 0))
+    scales += 0.1 * scales.mean() + 1e-6
+    return with_data(x, x.data / scales[x.indices]), means, scales
+
+
+def _scores(own: np.ndarray, xy: np.ndarray, slices: list[np.ndarray]) -> np.ndarray:
+    """Centred scores, smoothed as far as each slice needs, beside the same smoothed more widely."""
+    graph, numbers = spatial_graph(xy, slices), slice_numbers(slices)
+    own = centre_groups(own, numbers)
+    local = smooth(own, graph, diffusion_steps(own, graph, slices)[numbers])
+    return np.c_[local, smooth(local, graph, np.full(len(xy), _CONTEXT_STEPS))]
+
+
+def novelty(known: np.ndarray, new: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """d / (d + d₉₉), for the mean distance d to the nearest known points, and its 99th percentile among those."""
+    landmarks = known[sample(len(known), _LANDMARKS, rng)]
+    usual = np.quantile(most_alike(landmarks, _NEAREST + 1, landmarks)[0].mean(axis=1), 0.99)
+    distances = most_alike(landmarks, _NEAREST, new)[0].mean(axis=1)
+    return distances / (distances + usual + 1e-20)
