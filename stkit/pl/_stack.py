@@ -74,8 +74,9 @@ def stack(
     if record["has_units"]:
         length, words = round_length(width / 3)
         bar = {"mode": "lines", "line": {"color": INK, "width": 4}, "showlegend": False, "hoverinfo": "skip"}
-        traces.append(go.Scatter3d(x=[0, length / width], y=[-0.04] * 2, z=[0, 0], **bar))
-        notes.append(_note([length / width / 2, -0.04, 0], words) | {"yanchor": "top"})
+        x, y, z = low + 0.01
+        traces.append(go.Scatter3d(x=[x, x + length / width], y=[y, y], z=[z, z], **bar))
+        notes.append(_note([x + length / width / 2, y, z], words) | {"yanchor": "top"})
 
     scene: dict[str, Any] = {"aspectmode": "manual", "annotations": notes}
     scene["aspectratio"] = dict(zip("xyz", zoom * (high - low), strict=True))
@@ -202,11 +203,12 @@ def _dots(xyz: np.ndarray, colours: Paint, look: dict[str, float]) -> list[go.Sc
 def _names(names: list[str], places: list[np.ndarray], zoom: float) -> list[dict[str, Any]]:
     """Slices' names at their left edges, leaving out any that would lie on an earlier one."""
     notes: list[dict[str, Any]] = []
+    middle = np.vstack(places)[:, 1].mean()
     for name, own in zip(shorten(names), places, strict=True):
-        at = own[:, 0].min(), own[:, 1].mean(), own[0, 2]
+        at = own[:, 0].min(), middle, own[0, 2]
         rises = [abs(at[2] - note["z"]) for note in notes if abs(at[0] - note["x"]) < 0.5]
         if zoom * min(rises, default=np.inf) > 1 / _MOST_NAMES:
-            notes.append(_note(at, name) | {"xanchor": "right", "xshift": -8})
+            notes.append(_note(at, name) | {"xanchor": "right", "xshift": -16})
     return notes
 
 

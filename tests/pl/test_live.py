@@ -1,0 +1,100 @@
+"""Figures in a browser, served on loopback."""
+
+import socket
+
+import holoviews as hv
+import numpy as np
+import pandas as pd
+import panel as pn
+import pytest
+
+from stkit import pl
+
+PLOT = "[...Bokeh.index.all_views()].find(view => view.model.type == 'Figure')"
+KEY = f"""{PLOT}.model.right.filter(part => part.visible).flatMap(part =>
+    part.type == 'Legend' ? part.items.map(item => item.label.value) : part.type == 'ColorBar' ? [part.title] : [])"""
+IMAGES = f"{PLOT}.model.renderers.map(layer => layer.data_source.data.dw?.[0]).filter(Boolean)"
+RANGE = f"[{PLOT}.model.x_range.start, {PLOT}.model.x_range.end]"
+
+
+@pytest.fixture
+def show(tab):
+    """Open the page that `build` makes from a choice among `options`."""
+    servers = []
+
+    def open_page(build, options=("",)):
+        def page():
+            choice = pn.widgets.Select(options=list(options))
+            return pn.Column(pn.pane.HoloViews(build(choice), backend="bokeh"), choice)
+
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        servers.append(pn.serve(page, port, "127.0.0.1", f"127.0.0.1:{port}", show=False, threaded=True))
+        while socket_refuses(port) and servers[-1].is_alive():
+            tab.page.wait_for_timeout(50)
+        return tab.open(f"http://127.0.0.1:{port}/")
+
+    yield open_page
+    tab.page.goto("about:blank")
+    for server in servers:
+        server.stop()
+
+
+def socket_refuses(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port))
+
+
+def choose(page, option, key):
+    page.locator("select").select_option(option)
+    page.wait_for_function(f"key => JSON.stringify({KEY}) == JSON.stringify(key)", arg=key)
+
+
+def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
+    xy = 10.0 * np.indices((150, 150)).reshape(2, -1).T
+    adata = tiny(xy, side=pd.Categorical(np.where(xy[:, 0] < 700, "left", "right")), um_per_unit=1.0)
+    photo = np.random.default_rng(0).integers(0, 255, (1500, 1500, 3), np.uint8)
+    adata.uns["spatial"] = {
+        "only": {"images": {"hires": photo}, "scalefactors": {"tissue_hires_scalef": 1.0}}
+    }
+
+    def build(choice):
+        maps = pl.SliceMaps(adata)
+        maps.update("side")
+        pn.bind(maps.update, choice, watch=True)
+        return maps.figure
+
+    page = show(build, ["side", "A"])
+    assert page.evaluate(IMAGES) == pytest.approx([1609] * 2, abs=1)
+    page.mouse.move(160, 140)
+    page.mouse.wheel(0, -400)
+    page.wait_for_function(f"{IMAGES}.every(width => width < 1000)")
+    zoomed = page.evaluate(RANGE)
+    choose(page, "A", ["A, log counts per 10,000"])
+    choose(page, "side", ["left", "right"])
+    assert page.evaluate(RANGE) == zoomed
+    assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
+
+
+def test_a_pairs_legend_stays_when_its_positions_change(results, names, show, tab):
+    pair = pl.Pair(results["full"].adata, *names.slices[:2])
+    page = show(lambda choice: pl.grid([hv.DynamicMap(pn.bind(pair.overlay, choice))], 1), pair.STAGES)
+    before = page.evaluate(KEY)
+    with tab.redrawing():
+        page.locator("select").select_option("after")
+    assert page.evaluate(KEY) == before
+    assert page.get_by_text("007", exact=True).is_visible()
+
+
+def test_many_labels_leave_the_toolbar_free_and_hover_names_them_as_text(tiny, names, show):
+    xy = np.indices((9, 9)).reshape(2, -1).T
+    labels = [names.script if number == 40 else f"a long name of cell type {number}" for number in range(81)]
+    page = show(lambda _: pl.spatial(tiny(xy, label=labels), "label"))
+    page.locator(".bk-tool-icon-reset").click(timeout=20_000)  # fails if something lies over it
+    x, y = page.evaluate(
+        f"(view => [view.el.getBoundingClientRect().x + view.frame.bbox.hcenter,"
+        f" view.el.getBoundingClientRect().y + view.frame.bbox.vcenter])({PLOT})"
+    )
+    page.mouse.move(x, y, steps=3)
+    page.locator(".bk-tooltip-row-value", has_text=names.script).wait_for()
