@@ -73,7 +73,7 @@ def draw(figure: Any, dpi: int = 300) -> Figure:
     """A figure in matplotlib."""
     page = Figure(figsize=(1, 1), dpi=72)  # so that boxes are measured in points
     figure = grid(figure, len(figure)) if isinstance(figure, list) else figure
-    if hasattr(figure, "to_plotly_json"):
+    if getattr(getattr(figure, "layout", None), "meta", None) == "stkit stack":
         _arrange(page, [_stack(page, figure)], 1)
     elif isinstance(figure, hv.core.Dimensioned):
         figure = _current(figure)
@@ -131,7 +131,7 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Axes:
             part.set_visible(look.get(f"{name}axis", True) is not None)
     axes.set(**{name: look[name] for name in ("xlim", "ylim") if name in look})
     for depth, layer in enumerate(layers):
-        if len(layer):
+        if not isinstance(layer, hv.Dataset) or len(layer):
             _layer(axes, layer, {"zorder": depth / 10, "alpha": options_of(layer).get("alpha")}, dpi)
     axes.autoscale_view()
     for guides in (hook for hook in look.get("hooks", []) if isinstance(hook, Guides)):

@@ -88,7 +88,13 @@ def stack(
     )
     caption += "Heights are to scale." if to_scale else "Slices are spread evenly: heights are not to scale."
     caption += " Warps have changed sizes." * (aligned and _is_warped(adata))
-    layout = {"scene": scene, "height": 560, "template": "none", "uirevision": "keep the camera"}
+    layout = {
+        "scene": scene,
+        "height": 560,
+        "template": "none",
+        "meta": "stkit stack",
+        "uirevision": "keep the camera",
+    }
     layout["title"] = {"text": caption, "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98}
     legend_title = "" if colours.colors is None else _plain(colours.title)
     layout["legend"] = {"itemsizing": "constant", "y": 0.95, "title": {"text": legend_title}}

@@ -92,7 +92,7 @@ def test_a_surface_encloses_its_domain(block, tmp_path):
         assert 190 * (pillar[axis].min() - solid[axis].min()) == pytest.approx(margin, abs=3)
 
     pl.save_mesh(block, "domain", "2", tmp_path / "pillar.obj")
-    lines = np.loadtxt(tmp_path / "pillar.obj", str)
+    lines = np.loadtxt(tmp_path / "pillar.obj", "U12")
     vertices, faces = lines[lines[:, 0] == "v", 1:].astype(float), lines[lines[:, 0] == "f", 1:].astype(int)
     assert np.linalg.det(vertices[faces - 1]).sum() / 6 == pytest.approx(100 * 100 * 200, rel=0.05)
 

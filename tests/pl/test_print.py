@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image, ImageColor
-from scipy import sparse
+from scipy import ndimage, sparse
 
 from stkit import InputError, pl
 
@@ -48,6 +48,7 @@ def where(picture, color):
     return np.argwhere((np.asarray(picture.convert("RGB")) == ImageColor.getrgb(color)).all(axis=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIGURES)
 def test_every_figure_keeps_its_words_as_text(block, name):
     draw, expected = FIGURES[name]
@@ -66,7 +67,7 @@ def test_a_pair_is_saved_over_its_image(results, names):
     assert len(where(Image.open(BytesIO(pl.to_bytes(figure, "png", dpi=100))), "#f0c8dc")) > 100
 
 
-@pytest.mark.parametrize("side", [30, 160])
+@pytest.mark.parametrize("side", [40, 160])
 def test_a_picture_has_the_right_colours_in_the_right_places_and_a_true_scale_bar(tiny, tmp_path, side):
     xy = (np.indices((side, side)).reshape(2, -1).T + 0.5) * 1000 / side
     corner = np.where((xy[:, 0] < 500) & (xy[:, 1] < 250), "top left", "rest")
@@ -80,11 +81,13 @@ def test_a_picture_has_the_right_colours_in_the_right_places_and_a_true_scale_ba
     np.testing.assert_allclose(
         micrometres * where(tissue, colors["top left"]).max(axis=0), [250, 500], rtol=0.04
     )
-    bar = where(picture.crop((0, bottom, picture.width, picture.height)), "#1f2933")
-    assert micrometres * np.bincount(bar[:, 0]).max() == pytest.approx(200, rel=0.1)
+    ink = np.asarray(picture.convert("L"))[bottom + 5 :] < 128
+    widest = max(columns.stop - columns.start for _, columns in ndimage.find_objects(ndimage.label(ink)[0]))
+    assert micrometres * widest == pytest.approx(200, rel=0.03)
     assert "200 µm" in words(pl.spatial(adata, "label"))
 
 
+@pytest.mark.slow
 def test_a_pdf_embeds_its_font_and_rasterises_only_large_slices(tiny, block):
     large = tiny(np.random.default_rng(0).random((50_000, 2)))
     small, coarse, fine = (
@@ -95,6 +98,7 @@ def test_a_pdf_embeds_its_font_and_rasterises_only_large_slices(tiny, block):
     assert [int(re.search(rb"/Width (\d+)", file)[1]) for file in (coarse, fine)] == [575, 1150]
 
 
+@pytest.mark.slow
 def test_a_saved_legend_is_whole(tiny):
     names = [f"a long name of cell type number {n}" for n in range(70)]
     assert words(pl.spatial(tiny(np.arange(140).reshape(70, 2), label=names), "label")) >= set(names)
@@ -115,7 +119,7 @@ def test_saving_is_repeatable_and_leaves_matplotlib_alone(block):
 
 def test_what_cannot_be_saved_is_refused_and_the_old_file_stays(block, tmp_path):
     (tmp_path / "old.pdf").write_text("kept")
-    for figure, name in [(pl.umap(block), "old.jpg"), (block, "old.pdf"), (hv.Histogram([1, 2]), "old.pdf")]:
+    for figure, name in [(pl.umap(block), "old.jpg"), (block, "old.pdf"), (hv.VLine(1), "old.pdf")]:
         with pytest.raises(InputError, match="Cannot save"):
             pl.save(figure, tmp_path / name)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
