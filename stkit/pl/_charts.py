@@ -1,5 +1,6 @@
 """Charts of tables: bars, curves, composition, PAGA and Sankey."""
 
+from itertools import repeat
 from typing import Any
 
 import holoviews as hv
@@ -34,7 +35,7 @@ def bars(
     table = table.dropna(subset=values).astype({names: str})
     order = pd.Index(table[names].unique())
     panels = dict(list(table.groupby(by, sort=False, observed=True))) if by else {values: table}
-    boxes, words, rows = [], [], {}
+    boxes, words, rows = [], [], dict[float, str]()
     for number, (title, own) in enumerate(zip(shorten(panels, width // 6), panels.values(), strict=True)):
         left, top = number % _COLUMNS, number // _COLUMNS * (len(order) + 1.5)
         span = (table if shared else own)[values]
@@ -52,7 +53,7 @@ def bars(
     if not boxes:
         raise InputError(f"The table has no {values!r} to draw.")
     layers = style(hv.Rectangles(boxes, vdims="shade"), color="shade", line_color=None)
-    layers *= labels(*zip(*words, strict=True), "left")
+    layers *= labels(words, "left")
     across, bottom = min(len(panels), _COLUMNS), top + len(order) - 0.4
     axes: dict[str, Any] = {"xaxis": None, "xlim": (-0.02, across), "ylim": (bottom, -1.6), "ylabel": ""}
     size = width * across, round(24 * (bottom + 1.6))
@@ -95,7 +96,7 @@ def paga(adata: AnnData, table: pd.DataFrame, *, groups: str = keys.DOMAIN) -> h
     lines = hv.Segments(links, ["x", "y", "x1", "y1"], ["width", "shade"])
     nodes = hv.Points((*xy.T, list(colors.values())), vdims="shade")
     layers = style(lines, line_width="width", color="shade") * style(nodes, color="shade", size=20)
-    layers *= labels(*(1.26 * xy).T, shorten(colors, 12))
+    layers *= labels(zip(*(1.26 * xy).T, shorten(colors, 12), strict=True))
     axes: dict[str, Any] = {"xaxis": None, "yaxis": None, "xlim": (-1.6, 1.6), "ylim": (-1.6, 1.6)}
     return finish(layers, "PAGA: which groups are alike", (290, 290), **axes)
 
@@ -114,8 +115,8 @@ def sankey(flows: pd.DataFrame, *, colors: Colors | None = None) -> hv.Overlay:
         nodes += [
             (x - 0.02, y, x + 0.02, y + h, shades[n]) for y, h, n in zip(start, size, groups, strict=True)
         ]
-        beside = np.full(len(groups), 1.08 * x - 0.04)
-        names.append(labels(beside, start + size / 2, shorten(groups, 20), "left" if x else "right"))
+        words = zip(repeat(1.08 * x - 0.04), start + size / 2, shorten(groups, 20))
+        names.append(labels(words, "left" if x else "right"))
         tops.append(top.sort_index())
     along = np.linspace(0, 1, 24)
     bend, ribbons = along**2 * (3 - 2 * along), []

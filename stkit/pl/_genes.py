@@ -27,23 +27,23 @@ def violins(
     parts = paint(adata, split)
     shades = parts.shades
     cells = Paint.of(adata.obs[by], colors).values * len(shades) + parts.values
-    values = pd.Series(numbers.values)[np.isfinite(numbers.values + cells)]
-    edges, step = np.histogram_bin_edges(values, 48), 0.86 / len(shades)
-    heights, shapes, means = np.linspace(edges[0], edges[-1], 48), [], []
-    for cell, own in values.groupby(cells[values.index].astype(int)):
-        group, part = divmod(cell, len(shades))
+    edges = np.histogram_bin_edges(numbers.values[np.isfinite(numbers.values)], 48)
+    heights, step = np.linspace(edges[0], edges[-1], 48), 0.86 / len(shades)
+    shapes, means, lacking = [], [], []
+    for cell, values in pd.Series(numbers.values).groupby(cells):
+        group, part = divmod(int(cell), len(shades))
+        middle, own = group - 0.43 + (part + 0.5) * step, values[np.isfinite(values)]
+        if own.empty:
+            lacking.append((middle, edges.mean(), numbers.missing))
+            continue
         widths = gaussian_filter1d(np.histogram(own, edges)[0].astype(float), 1.2)
-        middle, half = group - 0.43 + (part + 0.5) * step, 0.48 * step * widths / widths.max()
+        half = 0.48 * step * widths / widths.max()
         outline = {"x": np.r_[middle - half, (middle + half)[::-1]], "y": np.r_[heights, heights[::-1]]}
         shapes.append(outline | {"shade": shades[part] if split else list(colors.values())[group]})
         means.append((middle, own.mean()))
-    lacking = np.setdiff1d(cells[np.isfinite(cells)], cells[values.index]) / len(shades)
     layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None, framewise=True)
     layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6, framewise=True)
-    middles = lacking // 1 - 0.43 + 0.86 * (lacking % 1) + step / 2
-    layers *= style(
-        labels(middles, np.full(len(middles), edges.mean()), [numbers.missing] * len(middles)), angle=90
-    )
+    layers *= labels(lacking, angle=90)
     axes: dict[str, Any] = {"xticks": ticks(colors), "xrotation": 30 * (sum(map(len, colors)) > 100)}
     axes |= {"xlim": (-0.6, len(colors) - 0.4), "ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
     key = parts.key if split else None
@@ -95,11 +95,7 @@ def dotplot(
     words = [(margin - 0.5, 0, "share of spots"), *((margin + 0.7, 4 * s, f"{s:.0%}") for s in steps)]
     words += [(margin - 0.2, 5, f"×  {NOT_MEASURED}")] * (not known.all())
     words += [(column - 0.2, row, "×") for column, row in zip(x[~known], y[~known], strict=True)]
-    layers = (
-        dots
-        * style(sizes, color=SLATE, size="size", line_color=None)
-        * labels(*zip(*words, strict=True), "left")
-    )
+    layers = dots * style(sizes, color=SLATE, size="size", line_color=None) * labels(words, "left")
     axes: dict[str, Any] = {
         "xticks": ticks(genes, 200),
         "xrotation": 90,

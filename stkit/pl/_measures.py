@@ -1,6 +1,7 @@
 """Figures of measurements: genes along a distance, and composition by donor."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import holoviews as hv
@@ -79,7 +80,7 @@ def compare_composition(
     lines = hv.Segments((means.index - 0.42 * step, means, means.index + 0.42 * step, means))
     words = [f"{p:.2g}" if np.isfinite(p) else "no test" for p in tests["p_adjusted"]]
     layers = (
-        dots * style(lines, color=INK, line_width=2) * labels(place(tests), [1.1 * top] * len(tests), words)
+        dots * style(lines, color=INK, line_width=2) * labels(zip(place(tests), repeat(1.1 * top), words))
     )
     title = f"A dot for each donor. Adjusted p against {', '.join(map(str, tests['reference'].unique()))}"
     width = max(380, len(groups) * max(64, 48 * len(colors) * (len(colors) > 2)))

@@ -88,7 +88,7 @@ class Pair:
         layers.append(spots.layer(colours, alpha=0.6 if image else 1, window=window))
         at = frame(np.reshape(marks, (-1, 2)))
         layers.append(style(hv.Points(at), color="white", line_color=INK, size=17))
-        layers.append(labels(*at.T, np.arange(len(at)) + 1))
+        layers.append(labels((x, y, number) for number, (x, y) in enumerate(at, 1)))
         return square(
             layers, name, frame, size, key=None if color is None else colours.key, shared_axes=False
         )

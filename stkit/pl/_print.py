@@ -13,7 +13,6 @@ from typing import Any
 import holoviews as hv
 import matplotlib.style
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import ListedColormap, Normalize, to_rgb, to_rgba_array
@@ -24,10 +23,11 @@ from stkit.errors import InputError
 from stkit.io._atomic import atomic
 from stkit.pl._colors import DOMAINS, INK, RAMP, Key, rgba
 from stkit.pl._dots import Raster
-from stkit.pl._style import Guides, grid, options_of, round_length
+from stkit.pl._style import Guides, color_scale, grid, options_of, round_length
 
 _PIXELS_PER_INCH = 120  # of the screen's sizes, so that its 11-pixel text is about 7 points
 _POINT = 72 / _PIXELS_PER_INCH
+_STACK_INCHES = 6.5, 4.2
 _VECTOR_DOTS = 6000  # a layer with more is rasterised
 _METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 _STYLE = {
@@ -65,11 +65,11 @@ def to_bytes(figure: Any, kind: str = "pdf", *, dpi: int = 300) -> bytes:
     if kind not in _METADATA:
         raise InputError(f"Cannot save a figure as {kind!r}. End the file's name in .pdf, .svg or .png.")
     with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE]):
-        draw(figure, dpi).savefig(stream, format=kind, dpi=dpi, metadata=_METADATA[kind])
+        _draw(figure, dpi).savefig(stream, format=kind, dpi=dpi, metadata=_METADATA[kind])
     return stream.getvalue()
 
 
-def draw(figure: Any, dpi: int = 300) -> Figure:
+def _draw(figure: Any, dpi: int) -> Figure:
     """A figure in matplotlib."""
     page = Figure(figsize=(1, 1), dpi=72)  # so that boxes are measured in points
     figure = grid(figure, len(figure)) if isinstance(figure, list) else figure
@@ -77,10 +77,8 @@ def draw(figure: Any, dpi: int = 300) -> Figure:
         _arrange(page, [_stack(page, figure)], 1)
     elif isinstance(figure, hv.core.Dimensioned):
         figure = _current(figure)
-        panels, columns = (
-            (figure.values(), figure.shape[1]) if isinstance(figure, hv.Layout) else ([figure], 1)
-        )
-        _arrange(page, [_panel(page, _current(panel), dpi) for panel in panels], columns)
+        layout = figure if isinstance(figure, hv.Layout) else hv.Layout([figure])
+        _arrange(page, [_panel(page, _current(panel), dpi) for panel in layout.values()], layout.shape[1])
     else:
         raise InputError(f"Cannot save a {type(figure).__name__}. Give one figure, or several in `pl.grid`.")
     return page
@@ -91,17 +89,20 @@ def _current(figure: Any) -> Any:
     return figure[()] if isinstance(figure, hv.DynamicMap) else figure
 
 
-def _arrange(page: Figure, panels: list[Axes], columns: int) -> None:
+def _axes(page: Figure, width: float, height: float) -> Any:
+    """Axes of this many inches, which stay in the corner of the one-inch page until `_arrange` sets them."""
+    return page.add_axes((0, 0, width, height))
+
+
+def _arrange(page: Figure, panels: list[Any], columns: int) -> None:
     """Set panels in a grid with their frames in line, and fit the page to them."""
     rows = -(-len(panels) // columns)
     before, after = np.zeros((2, rows, columns, 2))  # from each frame's corner to the edges of its labels
     for number, axes in enumerate(panels):
-        box, cell = axes.get_tightbbox() or axes.bbox, divmod(number, columns)
+        box, cell = axes.get_tightbbox(), divmod(number, columns)
         before[cell], after[cell] = 5 - box.min, 5 + box.max
-    widths, heights = (
-        before[..., 0].max(0) + after[..., 0].max(0),
-        before[..., 1].max(1) + after[..., 1].max(1),
-    )
+    widths = before[..., 0].max(0) + after[..., 0].max(0)
+    heights = before[..., 1].max(1) + after[..., 1].max(1)
     lefts = widths.cumsum() - after[..., 0].max(0)
     bottoms = heights.sum() - heights.cumsum() + before[..., 1].max(1)
     size, frames = np.array([widths.sum(), heights.sum()]), [axes.bbox.size for axes in panels]
@@ -111,15 +112,15 @@ def _arrange(page: Figure, panels: list[Axes], columns: int) -> None:
         axes.set_position((lefts[column] / size[0], bottoms[row] / size[1], *(frame / size)))
 
 
-def _panel(page: Figure, panel: Any, dpi: int) -> Axes:
+def _panel(page: Figure, panel: Any, dpi: int) -> Any:
     if isinstance(panel, hv.Empty):
-        axes = page.add_axes((0, 0, 0.01, 0.01))
+        axes = _axes(page, 0.01, 0.01)
         axes.set_axis_off()
         return axes
     layers = [_current(layer) for layer in panel] if isinstance(panel, hv.Overlay) else [panel]
-    look = options_of(panel)
+    look = options_of(layers[0]) | options_of(panel)
     size = np.array([look.get("frame_width", 300), look.get("frame_height", 300)]) / _PIXELS_PER_INCH
-    axes = page.add_axes((0, 0, *size))
+    axes = _axes(page, *size)
     axes.set_title(look.get("title", "").replace("{{", "{").replace("}}", "}"))
     for name, axis, spine in (("x", axes.xaxis, "bottom"), ("y", axes.yaxis, "left")):
         if f"{name}ticks" in look:
@@ -135,13 +136,13 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Axes:
             _layer(axes, layer, {"zorder": depth / 10, "alpha": options_of(layer).get("alpha")}, dpi)
     axes.autoscale_view()
     for guides in (hook for hook in look.get("hooks", []) if isinstance(hook, Guides)):
-        _key(axes, guides.key)
+        _key(axes, guides.key, *guides.ramp(panel))
         if guides.scale_bar:
             _scale_bar(axes)
     return axes
 
 
-def _layer(axes: Axes, layer: Any, common: dict[str, Any], dpi: int) -> None:
+def _layer(axes: Any, layer: Any, common: dict[str, Any], dpi: int) -> None:
     look = options_of(layer)
 
     def option(name: str, default: Any) -> Any:
@@ -151,20 +152,16 @@ def _layer(axes: Axes, layer: Any, common: dict[str, Any], dpi: int) -> None:
         return layer.dimension_values(given, expanded=not isinstance(layer, hv.Polygons)) if named else given
 
     color, width = option("color", DOMAINS[0]), option("line_width", 2) * _POINT
-    if "clim" in look:
-        color = rgba(color, look["cmap"], look["clim"]) / 255
-    if isinstance(layer, hv.RGB):
+    if (scale := color_scale(layer)) and not isinstance(color, str):
+        color = rgba(color, *scale) / 255
+    if raster := next((hook for hook in look.get("hooks", []) if isinstance(hook, Raster)), None):
         window = axes.get_xlim(), (np.mean(axes.get_ylim()) + np.array([-0.5, 0.5]) * np.ptp(axes.get_xlim()))
-        (raster,) = (hook for hook in look["hooks"] if isinstance(hook, Raster))
         pixels = raster.draw(window, round(axes.bbox.width / 72 * dpi))
         axes.imshow(pixels, extent=(*window[0], *window[1]), aspect="auto", interpolation="none", **common)
     elif isinstance(layer, hv.Points | hv.Scatter):
         points_per_unit = axes.bbox.width / np.ptp(axes.get_xlim())
         diameter = 2 * look["radius"] * points_per_unit if "radius" in look else option("size", 5) * _POINT
-        rim = {
-            "edgecolors": look.get("line_color") or "none",
-            "linewidths": 0.5 * bool(look.get("line_color")),
-        }
+        rim = {"edgecolors": look["line_color"], "linewidths": 0.5} if look.get("line_color") else {"lw": 0}
         x, y = layer.array([0, 1]).T
         axes.scatter(x, y, diameter**2, color, rasterized=len(layer) > _VECTOR_DOTS, **rim, **common)
     elif isinstance(layer, hv.Curve):
@@ -179,27 +176,24 @@ def _layer(axes: Axes, layer: Any, common: dict[str, Any], dpi: int) -> None:
         outlines = layer.split(datatype="array", dimensions=layer.kdims)
         axes.add_collection(PolyCollection(outlines, facecolors=color, linewidths=0, **common))
     elif isinstance(layer, hv.Labels):
-        for x, y, text in zip(*(layer.dimension_values(n) for n in range(3)), strict=True):
-            axes.text(
-                x, y, text, ha=look.get("text_align", "center"), va="center", rotation=look.get("angle", 0)
-            )
+        align = {"ha": look.get("text_align", "center"), "va": "center", "rotation": look.get("angle", 0)}
+        for x, y, text in zip(*map(layer.dimension_values, range(3)), strict=True):
+            axes.text(x, y, text, **align)
     else:
         raise InputError(f"Cannot save a layer of type {type(layer).__name__}. Use holoviews.save for it.")
 
 
-def _key(axes: Axes, key: Key) -> None:
+def _key(axes: Any, key: Key, shades: list[str], limits: Any) -> None:
     """The colour bar and the legend, to the right of the frame."""
     (width, height), left = axes.bbox.size, 1.0
     if key.limits:
         tall = min(1, 130 / height)
         place = axes.inset_axes((1 + 5 / width, 1 - tall, 5 / width, tall))
-        scale = ScalarMappable(Normalize(*key.limits), ListedColormap(RAMP))
+        scale = ScalarMappable(Normalize(*limits), ListedColormap(shades))
         axes.figure.colorbar(scale, place, label=key.title).outline.set_visible(False)
-        left = place.get_tightbbox().x1 / width  # type: ignore[union-attr]
+        left = place.get_tightbbox().x1 / width
     if key.entries:
-        swatches = [
-            Line2D([], [], marker="o", markersize=5, linestyle="", color=c) for c in key.entries.values()
-        ]
+        swatches = [Line2D([], [], marker="o", ms=5, ls="", color=shade) for shade in key.entries.values()]
         axes.legend(
             swatches,
             key.entries,
@@ -216,18 +210,18 @@ def _key(axes: Axes, key: Key) -> None:
         )
 
 
-def _scale_bar(axes: Axes) -> None:
+def _scale_bar(axes: Any) -> None:
     """A scale bar under the frame, where it hides no tissue."""
     span, drop = np.ptp(axes.get_xlim()), -5 / axes.bbox.height
     length, words = round_length(span / 3)
-    place: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False, "color": INK}
+    place: dict[str, Any] = {"transform": axes.transAny, "clip_on": False, "color": INK}
     axes.plot([0.04, 0.04 + length / span], [drop] * 2, linewidth=1.5, solid_capstyle="butt", **place)
     axes.text(0.06 + length / span, drop, words, va="center", **place)
 
 
-def _stack(page: Figure, figure: Any) -> Axes:
+def _stack(page: Figure, figure: Any) -> Any:
     """Plotly's traces as its camera sees them, with the farthest drawn first."""
-    scene, axes = figure.layout.scene, page.add_axes((0, 0, 1, 1))
+    scene, axes = figure.layout.scene, _axes(page, 1, 1)
     eye = np.array([scene.camera.eye[axis] for axis in "xyz"], float)
     right = np.cross([0, 0, 1], eye)
     view = np.array([right, np.cross(eye, right), eye])
@@ -236,48 +230,45 @@ def _stack(page: Figure, figure: Any) -> Axes:
     def seen(part: Any) -> np.ndarray:
         return np.column_stack([part[axis] for axis in "xyz"]) @ view.T
 
-    key = Key({}, None, unescape(figure.layout.legend.title.text or ""))
-    spots, colors, triangles, shades = [], [], [], []
+    entries, limits, title = {}, None, figure.layout.legend.title.text
+    spots, colors, meshes = [], [], []
     for trace in figure.data:
         if trace.type == "mesh3d":
-            triangles.append(seen(trace)[np.c_[trace.i, trace.j, trace.k]])
-            normals = np.cross(*np.diff(triangles[-1], axis=1).swapaxes(0, 1))
-            light = np.abs(normals @ [-0.4, 0.5, 0.77]) / (np.linalg.norm(normals, axis=1) + 1e-20)
-            shades.append(np.outer(0.5 + 0.5 * light, to_rgb(trace.color)))
+            meshes.append((seen(trace)[np.c_[trace.i, trace.j, trace.k]], trace.color))
         elif trace.mode == "lines":
             axes.plot(*seen(trace)[:, :2].T, color=INK, linewidth=1.5, solid_capstyle="butt")
         elif isinstance((marker := trace.marker).color, str):
+            entries[unescape(trace.name)] = marker.color
             spots.append(seen(trace))
             colors.append(to_rgba_array(marker.color, marker.opacity).repeat(len(trace.x), axis=0))
-            key = Key({**key.entries, unescape(trace.name): marker.color}, key.limits, key.title)
         else:
+            limits, title = (marker.cmin, marker.cmax), marker.colorbar.title.text
             spots.append(seen(trace))
-            colors.append(rgba(np.asarray(marker.color), RAMP, (marker.cmin, marker.cmax)) / 255)
-            key = Key(key.entries, (marker.cmin, marker.cmax), unescape(marker.colorbar.title.text))
-    xyz = np.vstack(spots)
-    order = np.argsort(xyz[:, 2])
-    axes.scatter(
-        *xyz[order, :2].T,
-        (marker.size * _POINT) ** 2,
-        np.vstack(colors)[order],
-        linewidths=0,
-        rasterized=True,
-    )
-    if triangles:
-        faces = np.vstack(triangles)
-        order = np.argsort(faces[..., 2].sum(axis=1))
-        solid = PolyCollection(
-            faces[order, :, :2], color=np.vstack(shades)[order], linewidths=0.1, rasterized=True
-        )
-        axes.add_collection(solid)
+            colors.append(rgba(np.asarray(marker.color), RAMP, limits) / 255)
+    x, y, depth = np.vstack(spots).T
+    order, area = np.argsort(depth), (marker.size * _POINT) ** 2
+    axes.scatter(x[order], y[order], area, np.vstack(colors)[order], linewidths=0, rasterized=True)
+    if meshes:
+        axes.add_collection(_solids(meshes))
     for note in scene.annotations:
         align = {"ha": note.xanchor or "center", "va": note.yanchor or "center", "annotation_clip": False}
         offset = (note.xshift or 0) * _POINT, -2 * (note.yanchor == "top")
         axes.annotate(unescape(note.text), seen(note)[0, :2], offset, textcoords="offset points", **align)
     axes.margins(0.03)
     spans = np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
-    axes.set_position((0, 0, *(spans / (spans / [6.5, 4.2]).max())))
+    axes.set_position((0, 0, *(spans / (spans / _STACK_INCHES).max())))
     axes.set_title(unescape(figure.layout.title.text or ""), fontsize=7)
     axes.set_axis_off()
-    _key(axes, key)
+    _key(axes, Key(entries, limits, unescape(title or "")), RAMP, limits)
     return axes
+
+
+def _solids(meshes: list[tuple[np.ndarray, str]]) -> PolyCollection:
+    """Triangles in the camera's coordinates, lit from its upper left."""
+    faces = np.vstack([triangles for triangles, _ in meshes])
+    colors = np.repeat([to_rgb(color) for _, color in meshes], [len(own) for own, _ in meshes], axis=0)
+    normals = np.cross(faces[:, 1] - faces[:, 0], faces[:, 2] - faces[:, 0])
+    light = np.abs(normals @ [-0.4, 0.5, 0.77]) / (np.linalg.norm(normals, axis=1) + 1e-20)
+    order = np.argsort(faces[..., 2].sum(axis=1))
+    shades = colors * (0.5 + 0.5 * light[:, None])
+    return PolyCollection(list(faces[order, :, :2]), color=shades[order], linewidths=0.1, rasterized=True)

@@ -8,10 +8,12 @@ from typing import Any
 import holoviews as hv
 import holoviews.plotting.bokeh
 import numpy as np
-from bokeh import models
 from bokeh.core.properties import value
+from bokeh.models import ColumnDataSource, LinearColorMapper, Scatter
+from bokeh.models.annotations.legends import ColorBar, Legend, LegendItem, ScaleBar
+from holoviews.plotting.util import process_cmap
 
-from stkit.pl._colors import GREY, INK, RAMP, Key
+from stkit.pl._colors import GREY, INK, RAMP, Colors, Key
 
 
 def sample(count: int, most: int) -> np.ndarray:
@@ -52,10 +54,11 @@ def style(element: Any, **options: Any) -> Any:
     return element.opts(backend="bokeh", **tools | options)
 
 
-def labels(x: Any, y: Any, texts: Any, align: str = "center") -> hv.Labels:
-    """Words at points of a chart."""
-    words = hv.Labels((np.asarray(x, float), np.asarray(y, float), np.asarray(texts, str)), vdims="text")
-    return style(words, text_align=align, text_font_size="11px", text_color=INK)
+def labels(words: Iterable[tuple[Any, Any, Any]], align: str = "center", angle: int = 0) -> hv.Labels:
+    """Words on a chart, each given as x, y and text."""
+    x, y, texts = np.array(list(words), object).reshape(-1, 3).T
+    layer = hv.Labels((x.astype(float), y.astype(float), texts.astype(str)), vdims="text")
+    return style(layer, text_align=align, angle=angle, text_font_size="11px", text_color=INK)
 
 
 def options_of(figure: Any) -> dict[str, Any]:
@@ -84,6 +87,12 @@ def grid(panels: Sequence[Any], columns: int, *, linked: bool = False) -> hv.Lay
     return style(hv.Layout(list(panels)), shared_axes=linked, toolbar="left", title="").cols(columns)
 
 
+def color_scale(layer: Any) -> tuple[list[str], tuple[float, float]] | None:
+    """The colours and limits of a layer that maps numbers to colours, as its options now stand."""
+    look = options_of(layer)
+    return (process_cmap(look["cmap"]), look["clim"]) if "clim" in look else None
+
+
 @dataclass(frozen=True)
 class Guides:
     """A panel's key and scale bar. As a HoloViews hook it draws them in Bokeh, again on every update."""
@@ -91,65 +100,67 @@ class Guides:
     key: Key
     scale_bar: bool
 
-    def __call__(self, plot: Any, _element: Any) -> None:
-        figure, drawn = plot.state, plot.handles.setdefault("guides", {})
-        figure.sizing_mode = (
-            None  # HoloViews says "fixed", which Bokeh warns of when only the frame has a size
-        )
-        if not drawn:
-            drawn["look"] = self._look(figure)
-        for name, wanted, build, update in (
-            ("bar", self.key.limits, _color_bar, self._update_bar),
-            ("legend", self.key.entries, _legend, self._update_legend),
-        ):
-            if wanted and name not in drawn:
-                drawn[name] = build(figure)
-                figure.add_layout(drawn[name][0], "right")
-            if name in drawn:
-                drawn[name][0].visible = bool(wanted)
-            if wanted:
-                update(figure, *drawn[name])
+    def ramp(self, panel: Any) -> tuple[list[str], Any]:
+        """The colour bar's colours and limits, which follow a user's `cmap` and `clim`."""
+        return next(filter(None, panel.traverse(color_scale, [hv.Points])), (RAMP, self.key.limits))
 
-    def _look(self, figure: Any) -> None:
-        figure.update(output_backend="canvas", outline_line_color="#e4e7eb")
-        figure.toolbar.logo = None
-        figure.title.update(text_font_size="12px", text_color=INK)
-        for axis in (axis for axis in figure.axis if axis.visible):
-            axis.update(axis_line_color=GREY, major_tick_line_color=GREY, minor_tick_line_color=None)
-            axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
-        if self.scale_bar:
-            bar = models.ScaleBar(range=figure.x_range, unit="µm", location="bottom_left", bar_length=0.2)
-            bar.update(label_text_font_size="10px", border_line_color=None, background_fill_alpha=0.6)
-            bar.update(margin=2, padding=2)
-            figure.add_layout(bar)
-
-    def _update_bar(self, _figure: Any, bar: Any, mapper: Any) -> None:
-        mapper.low, mapper.high = self.key.limits or (0, 1)
-        bar.title = self.key.title or None
-
-    def _update_legend(self, figure: Any, box: Any, swatches: Any) -> None:
-        entries, rows = self.key.entries, max(figure.frame_height // 19, 1)
-        shown = list(entries)[: (3 if max(map(len, entries)) < 7 else 2) * rows]
-        swatches.data_source.data = {"x": np.full(len(shown), np.nan), "shade": [entries[n] for n in shown]}
-        box.items = [
-            models.LegendItem(label=value(name), renderers=[swatches], index=place)
-            for place, name in enumerate(shorten(shown, 26 if len(shown) <= rows else 18))
-        ]
-        box.nrows = min(rows, len(shown))
-        box.title = f"{len(shown)} of {len(entries)}" if len(shown) < len(entries) else None
+    def __call__(self, plot: Any, panel: Any) -> None:
+        figure, parts = plot.state, plot.handles
+        figure.sizing_mode = None  # Bokeh warns of HoloViews's "fixed" when only the frame has a size
+        if not figure.tags:
+            _set_look(figure, self.scale_bar)
+        if self.key.limits:
+            bar = parts["key_bar"] = parts.get("key_bar") or _add_color_bar(figure)
+            shades, (low, high) = self.ramp(panel)
+            bar.color_mapper.update(palette=shades, low=low, high=high)
+            bar.title = self.key.title or None
+        if self.key.entries:
+            if "key_legend" not in parts:
+                parts["key_legend"], parts["swatches"] = _add_legend(figure)
+            _fill_legend(
+                parts["key_legend"], parts["swatches"], self.key.entries, max(figure.frame_height // 19, 1)
+            )
+        for name, wanted in (("key_bar", self.key.limits), ("key_legend", self.key.entries)):
+            if name in parts:
+                parts[name].visible = bool(wanted)
 
 
-def _color_bar(_figure: Any) -> tuple[Any, Any]:
-    mapper = models.LinearColorMapper(palette=RAMP)
-    fonts: dict[str, Any] = {"major_label_text_font_size": "10px", "title_text_font_size": "10px"}
-    return models.ColorBar(
-        color_mapper=mapper, width=9, padding=4, title_text_font_style="normal", **fonts
-    ), mapper
+def _set_look(figure: Any, scale_bar: bool) -> None:
+    figure.update(tags=["stkit"], output_backend="canvas", outline_line_color="#e4e7eb")
+    figure.toolbar.logo = None
+    figure.title.update(text_font_size="12px", text_color=INK)
+    for axis in (axis for axis in figure.axis if axis.visible):
+        axis.update(axis_line_color=GREY, major_tick_line_color=GREY, minor_tick_line_color=None)
+        axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
+    if scale_bar:
+        bar = ScaleBar(range=figure.x_range, unit="µm", location="bottom_left", bar_length=0.2, margin=2)
+        bar.update(label_text_font_size="10px", border_line_color=None, background_fill_alpha=0.6, padding=2)
+        figure.add_layout(bar)
 
 
-def _legend(figure: Any) -> tuple[Any, Any]:
-    glyph = models.Scatter(x="x", y="x", size=11, fill_color="shade", line_color=None)
-    swatches = figure.add_glyph(models.ColumnDataSource({"x": [], "shade": []}), glyph)
-    box = models.Legend(location="top", border_line_color=None, label_text_font_size="11px")
+def _add_color_bar(figure: Any) -> ColorBar:
+    bar = ColorBar(color_mapper=LinearColorMapper(), width=9, padding=4, major_label_text_font_size="10px")
+    bar.update(title_text_font_size="10px", title_text_font_style="normal")
+    figure.add_layout(bar, "right")
+    return bar
+
+
+def _add_legend(figure: Any) -> tuple[Legend, Any]:
+    """A legend whose swatches are those of dots that lie nowhere."""
+    glyph = Scatter(x="x", y="x", size=11, fill_color="shade", line_color=None)
+    swatches = figure.add_glyph(ColumnDataSource({"x": [], "shade": []}), glyph)
+    box = Legend(location="top", border_line_color=None, label_text_font_size="11px")
     box.update(label_height=16, glyph_height=16, spacing=2, padding=0, margin=4)
+    figure.add_layout(box, "right")
     return box, swatches
+
+
+def _fill_legend(box: Any, swatches: Any, entries: Colors, rows: int) -> None:
+    shown = list(entries)[: (3 if max(map(len, entries)) < 7 else 2) * rows]
+    swatches.data_source.data = {"x": np.full(len(shown), np.nan), "shade": [entries[name] for name in shown]}
+    box.items = [
+        LegendItem(label=value(name), renderers=[swatches], index=place)
+        for place, name in enumerate(shorten(shown, 26 if len(shown) <= rows else 18))
+    ]
+    box.nrows = min(rows, len(shown))
+    box.title = f"{len(shown)} of {len(entries)}" if len(shown) < len(entries) else None

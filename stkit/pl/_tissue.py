@@ -23,9 +23,9 @@ def _frames(adata: AnnData, xy: np.ndarray, basis: str, rows: dict[str, np.ndarr
     stacked = basis in (keys.ALIGNED, keys.RIGID) and keys.STACK in adata.obs
     roots = {name: str(adata.obs[keys.STACK].iloc[own[0]]) if stacked else name for name, own in rows.items()}
     members = _access.slice_rows(adata, keys.STACK) if stacked else rows
-    found = {
-        root: Frame.around(xy[own], _units(adata, basis, rows.get(root))) for root, own in members.items()
-    }
+    measurable = rows if basis in (keys.SPATIAL, keys.ALIGNED, keys.RIGID) else {}
+    units = {name: _access.um_per_unit(adata, own[0]) for name, own in measurable.items()}
+    found = {root: Frame.around(xy[own], units.get(root, np.nan)) for root, own in members.items()}
     # Frames of about one size get one reach. A much smaller one would be a speck, so it starts a new size.
     reaches = sorted((frame.reach for frame in found.values() if frame.to_scale), reverse=True) or [1.0]
     common: dict[float, float] = {}
@@ -36,12 +36,6 @@ def _frames(adata: AnnData, xy: np.ndarray, basis: str, rows: dict[str, np.ndarr
         reach = common[frame.reach] if frame.to_scale else reaches[0]
         found[root] = replace(frame, reach=reach, factor=frame.factor * (1 if frame.to_scale else reach))
     return {name: found[root] for name, root in roots.items()}
-
-
-def _units(adata: AnnData, basis: str, rows: np.ndarray | None) -> float:
-    """Micrometres per unit, which are known only for the positions that the slice came with or was moved to."""
-    known = rows is not None and basis in (keys.SPATIAL, keys.ALIGNED, keys.RIGID)
-    return _access.um_per_unit(adata, rows[0]) if known else np.nan  # type: ignore[index]
 
 
 def _photograph(image: Image.Image, to_pixels: Callable[[Any], np.ndarray], window: Window, side: int) -> Any:

@@ -106,3 +106,12 @@ def test_a_surface_is_refused_where_it_would_mean_nothing(block, tmp_path):
     with pytest.raises(InputError, match="um_per_unit"):
         pl.save_mesh(block, "domain", "2", tmp_path / "pillar.obj")
     assert not list(tmp_path.iterdir())
+
+
+def test_tables_keep_text_as_text():
+    table = pd.DataFrame({"<i>gene": ["=1+1", "<b>x</b>"], "p_value": [1e-30, np.nan]})
+    page = pl.table(table, name='a"b')
+    assert "<b>" not in page
+    assert "<i>" not in page
+    assert "1e-30" in page
+    assert pl.page.csv_bytes(table).splitlines()[1] == b"'=1+1,1e-30"

@@ -115,8 +115,8 @@ def test_squidpy_draws_the_stored_colours(block):
     pl.store_colors(block)
     colors, part = pl.palette(block, "domain"), block[:400].copy()
     axes = squidpy.pl.spatial_scatter(part, color="domain", shape=None, return_ax=True)
-    drawn = [to_hex(shade) for shade in axes.collections[0].to_rgba(axes.collections[0].get_array())]
-    assert set(drawn) == {shade.lower() for shade in colors.values()}
+    drawn = [to_hex(shade) for shade in axes.collections[0].get_facecolors()]
+    assert drawn == [colors[name].lower() for name in part.obs["domain"]]
 
 
 @pytest.mark.parametrize("count", [3, 40])

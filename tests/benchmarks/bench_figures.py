@@ -1,0 +1,38 @@
+"""Processor seconds to draw, recolour and save maps."""
+
+import time
+
+import holoviews as hv
+from tissues import fine_bins
+
+from stkit import io, pl
+from tests import cases
+from tests.benchmarks.measure import DATA
+
+
+def cost(work, *arguments):
+    start = time.process_time()
+    work(*arguments)
+    return time.process_time() - start
+
+
+def measure(adata, work):
+    gene, draw = pl.Results(adata).expression, hv.renderer("bokeh").get_plot
+    gene("MOBP"), pl.to_bytes(pl.spatial(adata[:99]))  # the first calls import, and sum the counts
+    maps = pl.SliceMaps(adata)
+    live = draw(maps.figure)
+    row = {"Spots": adata.n_obs, "Draw": cost(lambda: draw(pl.spatial(adata, "label")))}
+    row["Recolour by label"] = cost(maps.update, "label")
+    row["Recolour by gene"] = cost(lambda: maps.update(gene("PCP4")))
+    live.cleanup()
+    row["Save PDF"] = cost(pl.save, pl.spatial(adata, "label"), work / "maps.pdf")
+    return row | {"PDF, MB": (work / "maps.pdf").stat().st_size / 1e6}
+
+
+def maps(work):
+    sections = cases.dlpfc(DATA)
+    for slices in (sections, [fine_bins(section) for section in sections[:2]]):
+        yield measure(io.combine({f"s{number}": own for number, own in enumerate(slices)}), work)
+
+
+PARTS = [maps]
