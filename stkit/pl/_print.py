@@ -214,7 +214,7 @@ def _scale_bar(axes: Any) -> None:
     """A scale bar under the frame, where it hides no tissue."""
     span, drop = np.ptp(axes.get_xlim()), -5 / axes.bbox.height
     length, words = round_length(span / 3)
-    place: dict[str, Any] = {"transform": axes.transAny, "clip_on": False, "color": INK}
+    place: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False, "color": INK}
     axes.plot([0.04, 0.04 + length / span], [drop] * 2, linewidth=1.5, solid_capstyle="butt", **place)
     axes.text(0.06 + length / span, drop, words, va="center", **place)
 

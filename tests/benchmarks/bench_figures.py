@@ -3,7 +3,8 @@
 import time
 
 import holoviews as hv
-from tissues import fine_bins
+import numpy as np
+from anndata import AnnData
 
 from stkit import io, pl
 from tests import cases
@@ -29,9 +30,22 @@ def measure(adata, work):
     return row | {"PDF, MB": (work / "maps.pdf").stat().st_size / 1e6}
 
 
+def scattered(section, copies=140):
+    """About 500,000 spots: each of the section's many times over, with a twentieth of its counts."""
+    random, counts = np.random.default_rng(0), section.X.copy()
+    counts.data = random.binomial(counts.data.astype(int), 0.05).astype(np.float32)
+    counts.eliminate_zeros()
+    rows = np.arange(section.n_obs).repeat(copies)
+    xy = section.obsm["spatial"][rows] + random.normal(
+        0, np.ptp(section.obsm["spatial"]) / 200, (len(rows), 2)
+    )
+    obs = section.obs.iloc[rows].set_axis(np.arange(len(rows)).astype(str))
+    return AnnData(counts[rows], obs=obs, var=section.var, obsm={"spatial": xy})
+
+
 def maps(work):
     sections = cases.dlpfc(DATA)
-    for slices in (sections, [fine_bins(section) for section in sections[:2]]):
+    for slices in (sections, map(scattered, sections[:2])):
         yield measure(io.combine({f"s{number}": own for number, own in enumerate(slices)}), work)
 
 

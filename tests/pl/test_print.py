@@ -115,7 +115,7 @@ def test_a_live_map_is_saved_as_it_is_coloured_now(block):
 def test_a_users_colour_map_reaches_the_dots_and_the_colour_bar(block):
     figure = pl.umap(block, "B").opts(cmap="Reds", clim=(0, 500), backend="bokeh")
     bar = hv.render(figure, backend="bokeh").select_one({"type": ColorBar})
-    assert (bar.color_mapper.high, bar.color_mapper.palette[-1]) == (500, "#67000d")
+    assert (bar.color_mapper.high, bar.color_mapper.palette[0]) == (500, "#fff5f0")
     assert "500" in words(figure)
     picture = np.asarray(Image.open(BytesIO(pl.to_bytes(figure, "png", dpi=60))))
     assert (picture[..., 0] >= picture[..., 1]).all()  # no green of viridis
