@@ -44,7 +44,7 @@ def trends(
             "ylim": (0, 1.08 * own["expression"].max() or 1),
         }
         axes["ylabel"] = "" if len(panels) % columns else "counts per 10,000"
-        keyed = number == min(columns, len(genes))
+        keyed = number == min(columns, curves["gene"].nunique())
         panels.append(finish(hv.Overlay(lines), str(gene), (200, 150), key=legend if keyed else None, **axes))
     return grid(panels, columns)
 
