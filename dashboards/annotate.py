@@ -85,6 +85,8 @@ class Annotate(Tissue):
         if self.chosen is None:
             return rewrite(self.summary, "")
         rewrite(self.summary, count := f"{self.chosen.sum():,} spots are chosen.")
+        if not self.results.genes:
+            return None
         # Against other slices, a lassoed slice's own batch effect would pass for markers.
         among = self.results.slices[lassoed] if lassoed else np.arange(self.adata.n_obs)
         table, tested = quick_markers(self.adata, self.chosen, among)
@@ -94,7 +96,7 @@ class Annotate(Tissue):
         return rewrite(self.summary, f"{count} {found}")
 
     def show_gene(self, row: pd.Series) -> None:
-        self.controls["gene"].value, self.controls["color"].value = row["gene"], GENE
+        self.search.value, self.controls["color"].value = row["gene"], GENE
 
     def name_chosen(self) -> None:
         name, groups = " ".join(self.text.value.split()), self.groups.value

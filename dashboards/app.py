@@ -94,34 +94,38 @@ class App(pn.viewable.Viewer):
         if name not in self.views:
             name, notice = "domains", f"This server has no view {name!r}. This is Domains."
         self.place, self.version = (dataset, name), self.catalog.version(dataset)
-        self.dataset.param.update(
-            options=list(dict.fromkeys([*self.catalog.folders(), dataset])), value=dataset
-        )
+        self.list_datasets()
         self.tab.value = name
         try:
+            self.body.loading = True
             self.view = self.views[name](Visit(self.catalog, dataset, self.edit, self.who), link)
+            self.body.objects = [self.view]
         except InputError as error:
             self.view, self.body.objects = None, [words(error, "box stkit-bad")]
             return
+        finally:
+            self.body.loading = False
         self.view.warn(" ".join([notice, *self.view.refused]).strip())
-        self.body.objects = [self.view]
         for widget in self.view.controls.values():
             widget.param.watch(lambda _: self.record(), "value", precedence=1)
         if gene := self.view.controls.get("gene"):
             gene.param.watch(lambda event: self.carried.update(gene=event.new), "value")
 
+    def list_datasets(self) -> None:
+        names, shown = {name: name for name in self.catalog.folders()}, self.place[0]
+        self.dataset.param.update(
+            options=names if shown in names else {"Choose a dataset": shown} | names, value=shown
+        )
+
     def record(self) -> None:
         """Put the state of the page in its address."""
-        state = dict(zip(("dataset", "view"), self.place, strict=True)) | (
-            self.view.state if self.view else {}
-        )
+        state = {"dataset": self.place[0], "view": self.place[1]} | (self.view.state if self.view else {})
         self.search = "?" + urlencode({key: value for key, value in state.items() if value})
         self.address.value = self.search
 
     def follow_files(self) -> None:
         """Take in a rerun, a withdrawal, or someone's edit."""
-        names = list(dict.fromkeys([*self.catalog.folders(), self.place[0]]))
-        self.dataset.options = names
+        self.list_datasets()
         (run, edits), (new_run, new_edits) = self.version, self.catalog.version(self.place[0])
         if new_run != run or (new_edits != edits and not self.view):
             state = self.view.state if self.view else {}

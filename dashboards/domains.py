@@ -29,9 +29,9 @@ class Domains(Tissue):
         clear.param.update(visible=self.lasso.rx() != "", align="start")
         self.watch(self.recolor, "lasso")
         self.recolor()
-        left = pn.Column(maps, self.advice, sizing_mode="stretch_width")
-        right = pn.Column(attempt(self.umap), clear, attempt(self.paga), width=450)
-        return [controls, pn.Row(left, right), pn.FlexBox(attempt(self.composition), attempt(self.sankey))]
+        left = pn.Column(maps, self.advice)
+        right = pn.Column(attempt(self.umap), clear, attempt(self.paga))
+        return [controls, pn.FlexBox(left, right, attempt(self.composition), attempt(self.sankey))]
 
     def recolor(self) -> None:
         drawn = self.lasso.value and keys.UMAP in self.adata.obsm

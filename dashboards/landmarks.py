@@ -34,7 +34,7 @@ class Landmarks(pn.viewable.Viewer):
             for side, own in enumerate(maps)
         ]
         row = pn.Row(self.view.button("Undo my last landmark", self.undo), self.advice)
-        return pn.Column(words("Landmarks", "heading"), row, plot_pane(pl.grid(maps, 2)))
+        return pn.Column(row, plot_pane(pl.grid(maps, 2)))
 
     def draw(self, side: int, coloring: str, _changed: int, window: Any) -> Any:
         waiting = [self.clicked[self.names[side]]] if self.names[side] in self.clicked else []

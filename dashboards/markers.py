@@ -84,7 +84,7 @@ class Markers(View):
         groups = pd.Categorical(ranked["group"]).remove_unused_categories()
         group = pn.widgets.Select(label="Group", options=[_ALL, *groups.categories.astype(str)], width=170)
         text = pn.widgets.TextInput(label="Gene name contains", width=170)
-        table = Table(ranked, name, lambda row: self.chosen.param.update(value=row["gene"]))
+        table = Table(ranked, name, lambda row: self.search.param.update(value=row["gene"]))
 
         def narrow(group: str, text: str) -> None:
             rows = ranked if group == _ALL else ranked[ranked["group"].astype(str) == group]

@@ -54,7 +54,7 @@ class Tissue(View):
 
     def follow_edits(self) -> None:
         if "color" in self.controls:
-            self.controls["color"].options = [*self.results.colorings, GENE]
+            self.controls["color"].options = [*self.results.colorings, *[GENE] * bool(self.results.genes)]
             self.recolor()
 
     def _update(self) -> None:

@@ -47,13 +47,14 @@ class View(pn.viewable.Viewer):
 
     def __init__(self, visit: Visit, link: Mapping[str, str]) -> None:
         super().__init__()
-        self.visit, self.link = visit, link
+        self.visit, self.link = visit, dict(link)
         self.results, self.edits = visit.catalog.load(visit.dataset)
         self.adata = self.results.adata
         self.controls: dict[str, Any] = {}
         self.refused: list[str] = []
         self.figures: dict[str, Any] = {}
         self.notice = words()
+        self.notice.styles = {"position": "sticky", "top": "0", "z-index": "9"}
         try:
             self.rows = self.build()
         except InputError as missing:
@@ -80,18 +81,26 @@ class View(pn.viewable.Viewer):
         self.figures[title] = plot
         return plot_pane(plot)
 
+    def download(self, label: str, filename: Any, content: Callable[[], bytes]) -> pn.widgets.FileDownload:
+        """A button that downloads a file, or says why there is none."""
+
+        def make() -> BytesIO:
+            try:
+                return BytesIO(content())
+            except InputError as error:
+                self.warn(error)
+                raise
+
+        return pn.widgets.FileDownload(callback=make, filename=filename, label=label, align="end")
+
     def _saving(self) -> pn.Row:
         which = pn.widgets.Select(label="Save a figure", options=list(self.figures), width=170)
-        row = pn.Row(which)
 
-        def content(kind: str) -> BytesIO:
-            return BytesIO(pl.to_bytes(self.figures[which.value], kind))
-
-        for kind in ("pdf", "svg", "png"):
+        def button(kind: str) -> pn.widgets.FileDownload:
             name = which.rx().lower().replace(" ", "_") + f".{kind}"
-            save = partial(content, kind)
-            row.append(pn.widgets.FileDownload(callback=save, filename=name, label=kind.upper(), align="end"))
-        return row
+            return self.download(kind.upper(), name, lambda: pl.to_bytes(self.figures[which.value], kind))
+
+        return pn.Row(which, *map(button, ("pdf", "svg", "png")))
 
     @property
     def state(self) -> dict[str, str]:
@@ -109,10 +118,8 @@ class View(pn.viewable.Viewer):
                     raise ValueError(value)
                 widget.value = value
             except (ValueError, TypeError):
-                instead = self.state[key] or "none"
-                self.refused.append(
-                    f"{self.results.name} has no {key} {self.link[key]!r}. This is {instead}."
-                )
+                asked, instead = self.link[key], self.state[key] or "none"
+                self.refused.append(f"{self.results.name} has no {key} {asked!r}. This is {instead}.")
         return widget
 
     def select(
@@ -138,14 +145,13 @@ class View(pn.viewable.Viewer):
     def slices(self, most: int) -> Any:
         """A toggle for each slice. The first `most` are on."""
         names = list(self.results.slices)
-        return self.control(
-            "slices",
-            ticks(names, names[:most]),
-            lambda chosen: isinstance(chosen, list) and set(chosen) <= set(names),
-        )
+        widget = ticks(names, names[:most])
+        return self.control("slices", widget, lambda own: isinstance(own, list) and set(own) <= set(names))
 
     def gene(self) -> Any:
         """A search box that starts on the best marker. `widget.value` is always a gene that was measured."""
+        if not self.results.genes:
+            raise InputError("No genes: these slices came without counts.")
         genes = sorted(self.results.genes, key=str.casefold)  # so that an exact name is the first suggestion
         first, spelled = (self.results.top_genes(1) or genes)[0], {gene.casefold(): gene for gene in genes}
         chosen = self.control("gene", pn.widgets.TextInput(value=first), self.results.genes.__contains__)
@@ -157,19 +163,22 @@ class View(pn.viewable.Viewer):
             gene = typed if typed in self.results.genes else spelled.get(key)
             if gene is not None:
                 chosen.value = self.search.value = gene
-                self.warn("")
             elif key:
                 close = get_close_matches(key, [name for name in spelled if name[:1] == key[0]], 1)
                 advice = f" Did you mean {spelled[close[0]]}?" if close else ""
-                self.warn(f"{self.results.name} has no gene {typed!r}.{advice} This is still {chosen.value}.")
+                raise InputError(
+                    f"{self.results.name} has no gene {typed!r}.{advice} This is still {chosen.value}."
+                )
 
-        pn.bind(settle, self.search, watch=True)
+        pn.bind(lambda typed: self.act(partial(settle, typed)), self.search, watch=True)
         pn.bind(lambda gene: self.search.param.update(value=gene), chosen, watch=True)
         return chosen
 
     def coloring(self, titles: Sequence[str]) -> list[Any]:
         """Controls that choose one of `titles` or a gene. `color` gives their choice."""
-        choice = self.select("color", "Colour by", [*titles, GENE])
+        choice = self.select("color", "Colour by", [*titles, *[GENE] * bool(self.results.genes)])
+        if not self.results.genes:
+            return [choice]
         self.gene()
         self.search.visible = choice.rx() == GENE
         return [choice, self.search]
@@ -189,13 +198,16 @@ class View(pn.viewable.Viewer):
 
     def watch(self, update: Callable[[], Any], *keys: str) -> None:
         """Call `update` whenever one of these controls changes."""
-        pn.bind(lambda *_: self.act(update), *(settled(self.controls[key]) for key in keys), watch=True)
+        widgets = [widget for key, widget in self.controls.items() if key in keys]
+        pn.bind(lambda *_: self.act(update), *map(settled, widgets), watch=True)
 
     def act(self, action: Callable[[], Any]) -> None:
         """Do something, and say why if it cannot be done."""
         self.warn("")
         try:
-            action()
+            # One message, and one search for Bokeh's models in place of one for each panel
+            with pn.io.hold(freeze=True):
+                action()
         except InputError as error:
             self.warn(error)
 

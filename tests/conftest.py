@@ -18,6 +18,9 @@ from stkit.pipeline import Options, run
 
 SCRIPT = "<img src=x onerror=window.ran=1>"
 MARKDOWN = "![i](x.png) {a} a/b"
+LOCAL = ("file:", "data:", "blob:", "http://localhost:", "https://localhost:", "http://127.0.0.1:")
+# Playwright's own way to refuse requests turns the cache off, which makes every page several times slower.
+OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +102,7 @@ def browser():
     with api.sync_playwright() as playwright:
         if not found and not os.access(playwright.chromium.executable_path, os.X_OK):
             pytest.skip("Chromium is neither on PATH nor installed by Playwright")
-        yield playwright.chromium.launch(executable_path=found)
+        yield playwright.chromium.launch(executable_path=found, args=OFFLINE)
 
 
 class Tab:
@@ -126,12 +129,7 @@ class Tab:
         self.page.set_default_timeout(90_000)
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
-        local = ("file:", "data:", "blob:", "http://localhost:", "https://localhost:", "http://127.0.0.1:")
-        self.page.route(lambda url: not url.startswith(local), self._refuse)
-
-    def _refuse(self, route):
-        self.faults.append(route.request.url)
-        route.abort()
+        self.page.on("request", lambda sent: sent.url.startswith(LOCAL) or self.faults.append(sent.url))
 
     def open(self, url):
         self.page.goto(url)
@@ -148,10 +146,10 @@ class Tab:
             f"{self.PLOTS}.map(view => [view.model.title.text, view.frame.bbox.width > 100])"
         )
 
-    def point(self, title, x, y, last=False):
+    def point(self, title, x, y):
         """The place on the screen that lies at these shares of a plot's frame."""
         locate = f"""([title, x, y]) => {{
-            const view = {self.PLOTS}.filter(view => view.model.title.text.startsWith(title)).at({-last});
+            const view = {self.PLOTS}.find(view => view.model.title.text.startsWith(title));
             view.el.scrollIntoView({{block: "nearest"}});
             const box = view.el.getBoundingClientRect(), frame = view.frame.bbox;
             return [box.x + frame.x + x * frame.width, box.y + frame.y + y * frame.height];

@@ -229,29 +229,21 @@ class Edits:
         # After a rerun, a name also takes its domain's new fringes and new slices.
         names = _completed(names, base, visited & ~self.drawn, _MOSTLY)
         codes = np.where(names >= 0, names, base)
-        # Groups take the place, and so the colour, of the domain that they hold most of.
-        shares = _votes(codes, base)[:-1, :-1]
-        used = np.flatnonzero(np.bincount(codes + 1)[1:])
-        order = pd.unique(np.r_[shares[shares.any(axis=1)].argmax(axis=1) if shares.any() else used, used])
-        labels = pd.Categorical.from_codes(codes, list(numbers))
-        self.labels = labels.set_categories(labels.categories[order])
-
-
-def _votes(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """How often each group has each code. The last row and column stand for −1."""
-    votes = np.zeros((groups.max(initial=-1) + 2, codes.max(initial=-1) + 2), int)
-    np.add.at(votes, (groups, codes), 1)
-    return votes
+        labels, used = (
+            pd.Categorical.from_codes(codes, list(numbers)),
+            np.flatnonzero(np.bincount(codes + 1)[1:]),
+        )
+        self.labels = labels.set_categories(labels.categories[used])
 
 
 def _completed(codes: np.ndarray, groups: np.ndarray, voters: np.ndarray, share: float) -> np.ndarray:
     """Fill in each missing code (−1) with its group's commonest, if over `share` of its `voters` have that."""
-    votes = _votes(codes[voters], groups[voters])[:-1]
+    votes = np.zeros((groups.max() + 2, codes.max() + 2), int)  # the last row and column stand for −1
+    np.add.at(votes, (groups[voters], codes[voters]), 1)
     best = votes.argmax(axis=1)
-    wins = np.flatnonzero((votes.max(axis=1) > share * votes.sum(axis=1)) & (best < votes.shape[1] - 1))
-    fill = np.full(groups.max() + 2, -1)
-    fill[wins] = best[wins]
-    return np.where(codes >= 0, codes, fill[groups])
+    wins = (votes.max(axis=1) > share * votes.sum(axis=1)) & (best < votes.shape[1] - 1)
+    wins[-1] = False
+    return np.where(codes >= 0, codes, np.where(wins, best, -1)[groups])
 
 
 def _z_order(xy: np.ndarray) -> np.ndarray:

@@ -82,7 +82,9 @@ def serve(
         )
     app, login = _app(), Login(users, port) if protected else None
     if len(names := list(catalog.folders())) == 1:
-        catalog.load(names[0])  # a broken file fails now, and the first visitor does not wait
+        results, _ = catalog.load(names[0])  # a broken file fails now, and the first visitor does not wait
+        for gene in list(results.genes)[:1]:
+            results.expression(gene)
 
     def visit() -> Any:
         pn.extension("plotly", "tabulator")

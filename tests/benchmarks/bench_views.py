@@ -50,13 +50,7 @@ def serving(folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-c",
-        "import stkit, sys; stkit.serve.serve(sys.argv[1], port=int(sys.argv[2]), edit=True)",
-        folder,
-        str(port),
-    ]
+    command = [sys.executable, "-m", "stkit", "serve", folder, "--port", str(port), "--edit"]
     server = psutil.Popen(command, stdout=subprocess.PIPE)
     try:
         server.stdout.readline()

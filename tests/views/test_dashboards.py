@@ -94,7 +94,7 @@ def test_alignment(server, tab, results):
     failed = results["full"].pairs.query("verdict == 'no match'").iloc[0]
     choose(tab, "Pair", f"{failed.b} onto {failed.a} (no match)")
     assert page.get_by_text("It was not used").is_visible()
-    assert not page.get_by_text("Landmarks").count()
+    assert not page.get_by_label("Place landmarks").count()
     with tab.redrawing():
         page.locator(".tabulator-cell:visible").first.click()
 
@@ -170,13 +170,18 @@ def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
         press(bob, "Name or merge")
 
         press(ada, "Alignment")
+        with ada.redrawing():
+            ada.page.get_by_label("Place landmarks").check()
         for count, place in enumerate([(0.3, 0.3), (0.7, 0.6)], 1):
-            ada.page.mouse.click(*ada.point("007", *place, last=True))
+            ada.page.mouse.click(*ada.point("007", *place))
             ada.page.get_by_text("Now click the same place").wait_for()
-            ada.page.mouse.click(*ada.point("<img", *place, last=True))
+            ada.page.mouse.click(*ada.point("<img", *place))
             ada.page.get_by_text(f"Saved landmarks: {count}").wait_for()
         server.process.kill()
         bob.page.get_by_role("dialog").get_by_text("connection was lost").wait_for()
+        ada.page.goto("about:blank")
+        for tab in (ada, bob):
+            tab.faults[:] = [fault for fault in tab.faults if "not connected" not in fault]
 
     sources = io.sources(sorted(runs["full"].parent.glob("full?.h5ad")), names=names.slices)
     run(sources, folder, Options(template=None, n_domains=6, steps=["embed", "domains"]))
