@@ -36,6 +36,22 @@ def slice_rows(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, np.ndar
     return {str(name): groups[name] for name in order if name in groups}
 
 
+def subset(adata: AnnData, rows: np.ndarray) -> AnnData:
+    """`adata[rows]` for reading. Consecutive rows of a plain CSR matrix are not copied."""
+    if not len(rows) or (np.diff(rows) != 1).any():
+        return adata[rows]
+    part, whole = adata[rows[0] : rows[-1] + 1], None if adata.is_view else adata.X
+    if not isinstance(whole, sparse.csr_matrix) or any(adata.layers) or adata.raw is not None:
+        return part
+    starts = whole.indptr[rows[0] : rows[-1] + 2]
+    block = sparse.csr_matrix(part.shape, dtype=whole.dtype)  # its constructor would copy them
+    block.data, block.indices = whole.data[starts[0] : starts[-1]], whole.indices[starts[0] : starts[-1]]
+    block.indptr = starts - starts[0]
+    block.has_canonical_format = whole.has_canonical_format
+    obs = adata.obs.iloc[rows[0] : rows[-1] + 1].copy()
+    return AnnData(block, obs, adata.var.copy(), adata.uns, obsm=dict(part.obsm), varm=dict(adata.varm))
+
+
 def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str]]:
     """Slice names of each specimen, in section order."""
     members: dict[str, list[str]] = {}

@@ -198,7 +198,9 @@ def read_slices(adata: AnnData, names: Iterable[str], parameters: Mapping[str, A
     inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))  # type: ignore[arg-type]
     rows, weights = _access.slice_rows(adata, inputs.slice_key), parameters.get("weights")
     slices = {
-        name: inputs.read(adata[_access.lookup(rows, name, "The list of slices")], name, weights)
+        name: inputs.read(
+            _access.subset(adata, _access.lookup(rows, name, "The list of slices")), name, weights
+        )
         for name in names
     }
     measured, panel = _access.panels(adata)

@@ -1,17 +1,20 @@
 """Cluster a centre, and carry its clusters back to the slices."""
 
+from contextlib import suppress
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
+from scipy.cluster import vq
 
 from stkit import _access, keys
 from stkit._core import points
 from stkit._core.rows import dense, log_normalize
 from stkit.errors import InputError
-from stkit.registration.pair import Slice
+from stkit.registration.frame import Slice
 from stkit.tl._center import read_slices, stored_center, stored_plans
 
 _SAMPLE = 10_000
@@ -74,24 +77,41 @@ def center_clusters(
 
 
 def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
-    from sklearn.cluster import KMeans
+    """Labels from the largest cluster on. scikit-learn's k-means would add 1.5 s of imports to a run."""
+    random = np.random.default_rng(rng)
+    fitted = z[random.permutation(len(z))[: max(_SAMPLE, n_clusters or 0)]]
+    most = len(np.unique(fitted.round(5), axis=0))
 
-    sample = z[np.random.default_rng(rng).permutation(len(z))[: max(_SAMPLE, n_clusters or 0)]]
-    most = len(np.unique(sample.round(5), axis=0))
+    def best_fit(values: np.ndarray, count: int, restarts: int) -> tuple[float, np.ndarray]:
+        fits = [(np.inf, values[:1])]
+        for _ in range(restarts):
+            with suppress(vq.ClusterError):  # a cluster ran empty
+                means = vq.kmeans2(values, count, 25, minit="++", missing="raise", rng=random)[0]
+                fits.append((np.square(vq.vq(values, means)[1]).sum(), means))
+        return min(fits, key=lambda fit: fit[0])
+
     if n_clusters is None:
         counts = np.arange(1, min(_MOST_CLUSTERS, 1 + most // 10) + 1)
-        spreads = [KMeans(k, n_init=2, random_state=rng).fit(sample[:2000]).inertia_ for k in counts]
-        n_clusters = counts[np.argmin(np.log(np.add(spreads, 1e-9)) + _LEAST_GAIN * counts)]
-    labels = KMeans(min(n_clusters, most), n_init=30, random_state=rng).fit(sample).predict(z)
+        inertias = np.array([best_fit(fitted[:2000], count, 3)[0] for count in counts])
+        n_clusters = counts[np.argmin(np.log(inertias + 1e-9) + _LEAST_GAIN * counts)]
+    labels = vq.vq(z, best_fit(fitted, min(n_clusters, most), 30)[1])[0]
     return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
 
 
 def _carry(votes: np.ndarray, section: Slice) -> np.ndarray:
+    """Each spot's best-voted cluster or, without votes, the one whose mean its neighbourhood is nearest."""
     labels, matched = votes.argmax(axis=1), votes.any(axis=1)
-    if not matched.all():
-        values, xy = log_normalize(section.values) if section.is_counts else section.values, section.xy
-        present, members = np.unique(labels[matched], return_inverse=True)
-        means = dense(points.averager(members).astype(np.float32) @ values[matched])
-        likeness = values @ means.T - (means**2).sum(axis=1) / 2
-        labels[~matched] = present[(points.kernel(xy, xy[~matched], np.inf, 7) @ likeness).argmax(axis=1)]
+    if matched.all():
+        return labels
+
+    def expression(rows: np.ndarray) -> sparse.csr_matrix:
+        return log_normalize(section.values[rows]) if section.is_counts else section.values[rows]
+
+    known = np.flatnonzero(matched)[:: 1 + matched.sum() // (10 * _SAMPLE)]
+    present, members = np.unique(labels[known], return_inverse=True)
+    means = dense(points.averager(members).astype(np.float32) @ expression(known))
+    around = points.kernel(section.xy, section.xy[~matched], np.inf, 7)
+    near = np.unique(around.indices)
+    likeness = expression(near) @ means.T - (means**2).sum(axis=1) / 2
+    labels[~matched] = present[(around[:, near] @ likeness).argmax(axis=1)]
     return labels
