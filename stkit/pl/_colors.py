@@ -127,6 +127,7 @@ class Paint:
     colors: Colors | None = None
     title: str = ""
     missing: str = NO_VALUE
+    fitted: bool = False  # whether the limits came from the values
 
     @classmethod
     def of(cls, values: Any, colors: Colors | None = None, title: str = "") -> "Paint":
@@ -139,7 +140,7 @@ class Paint:
                 some[:: 1 + len(some) // 50_000], [0.005, 0.995]
             )  # outliers flatten the rest
             high = next(end for end in (high, some.max(), low + 1) if end > low)
-            return cls(numbers, (float(low), float(high)), None, title, NOT_MEASURED)
+            return cls(numbers, (float(low), float(high)), None, title, NOT_MEASURED, fitted=True)
         groups = pd.Categorical(column)
         colors = colors or colors_of(groups.categories)
         places = np.append(pd.Index(list(colors)).get_indexer(groups.categories.astype(str)), -1)
@@ -211,4 +212,4 @@ def _paint(adata: AnnData, color: Any) -> Paint:
     if column.dtype.kind not in "fiu":
         return Paint.of(column, palette(adata, color), title)
     numbers = replace(Paint.of(column, title=title), missing=NO_VALUE)
-    return replace(numbers, limits=(0, 1)) if color.endswith("confidence") else numbers
+    return replace(numbers, limits=(0, 1), fitted=False) if color.endswith("confidence") else numbers

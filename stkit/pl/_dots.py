@@ -1,7 +1,7 @@
 """One square map of spots: how positions become dots or pixels."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -75,7 +75,8 @@ class Spots:
     def __init__(self, xy: np.ndarray, frame: Frame, size: int, scale: float = 1) -> None:
         gap = np.median(nearest(xy, xy[sample(len(xy), 200)], 5)[0][:, 1:]) if len(xy) > 1 else 0
         least = frame.reach / 200 if len(xy) <= MAX_DOTS else 0  # a raster shows even the smallest
-        self.xy, self.frame, self.size, self.radius = xy, frame, size, scale * max(0.52 * float(gap), least)
+        self.xy, self.frame, self.radius = xy, frame, scale * max(0.52 * float(gap), least)
+        self.side = round(1.4 * size)  # of its rasters, in pixels
 
     def layer(self, paint: Paint, *, alpha: float = 1, window: Any = None) -> hv.Element:
         """Dots, or a raster of `window` if there are many. Grey spots lie under the others."""
@@ -83,7 +84,7 @@ class Spots:
         xy, paint = self.xy[order], paint[order]
         if len(xy) > MAX_DOTS:
             raster = Raster(partial(_rasterise, xy, paint, self.radius))
-            return raster.layer(self.frame.window(window), round(1.4 * self.size), alpha)
+            return raster.layer(self.frame.window(window), self.side, alpha)
         columns = {"x": xy[:, 0], "y": xy[:, 1], "value": paint.values}
         return style(
             hv.Points(columns, vdims="value", datatype=["dictionary"]),
@@ -101,25 +102,44 @@ class Spots:
         )
 
 
-def _rasterise(xy: np.ndarray, paint: Paint, radius: float, window: Window, side: int) -> np.ndarray:
-    """Each pixel has the mean of its spots' numbers, or the last one's category. Spots grow to their radius."""
+def fit_limits(paint: Paint, parts: Iterable[tuple[Spots, Any]]) -> Paint:
+    """Fit the colour scale to the pixels of the rasterised parts, each some spots and their rows of `paint`.
+
+    Means of shallow bins lie far under single bins' values, and would all be dark on those bins' scale.
+    """
+    pixels = [
+        _pixels(spots.xy, paint[rows], spots.frame.window(), spots.side)[0]
+        for spots, rows in parts
+        if paint.fitted and len(spots.xy) > MAX_DOTS
+    ]
+    return replace(paint, limits=Paint.of(np.ravel(pixels)).limits) if pixels else paint
+
+
+def _pixels(xy: np.ndarray, paint: Paint, window: Window, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each pixel's mean of its spots' numbers, or its last spot's category, and whether it has no spot."""
     # A first map of 500,000 spots takes 0.2 s, and 2.7 s with HoloViews's `rasterize`, which compiles datashader.
     (left, right), (_, top) = window
     density = side / (right - left)
     column, row = (xy[:, 0] - left) * density, (top - xy[:, 1]) * density
     inside = (column >= 0) & (column < side) & (row >= 0) & (row < side)
     cells, values = row[inside].astype(int) * side + column[inside].astype(int), paint.values[inside]
-    pixels, empty = np.full(side**2, np.nan), np.bincount(cells, minlength=side**2) == 0
-    if empty.all():
-        return np.zeros((side, side, 4), np.uint8)
+    pixels = np.full(side**2, np.nan)
     pixels[cells] = values
     if paint.colors is None:
         known = ~np.isnan(values)
         sums, counts = (np.bincount(cells[known], weights, side**2) for weights in (values[known], None))
         np.divide(sums, counts, out=pixels, where=counts > 0)
-    distance, closest = distance_transform_edt(empty.reshape(side, side), return_indices=True)
-    image = rgba(pixels.reshape(side, side)[*closest], paint.shades, paint.limits)
-    image[distance > radius * density + 0.6] = 0  # a spot may lie anywhere within its own pixel
+    return pixels.reshape(side, side), np.bincount(cells, minlength=side**2).reshape(side, side) == 0
+
+
+def _rasterise(xy: np.ndarray, paint: Paint, radius: float, window: Window, side: int) -> np.ndarray:
+    """The pixels in colour, with each spot grown to its radius."""
+    pixels, empty = _pixels(xy, paint, window, side)
+    if empty.all():
+        return np.zeros((side, side, 4), np.uint8)
+    distance, closest = distance_transform_edt(empty, return_indices=True)
+    image = rgba(pixels[*closest], paint.shades, paint.limits)
+    image[distance > radius * side / np.ptp(window[0]) + 0.6] = 0  # a spot may lie anywhere in its own pixel
     return image
 
 
@@ -148,5 +168,5 @@ def square(layers: list[Any], title: str, frame: Frame, size: int, **options: An
 def tile(xy: Any, values: Any, title: str, frame: Frame, size: int, *, window: Any = None) -> hv.Element:
     """A map of positions that are already in `frame`, with its own key. `window` is the ranges in view."""
     spots = xy if isinstance(xy, Spots) else Spots(xy, frame, size)
-    colours = values if isinstance(values, Paint) else Paint.of(values)
+    colours = fit_limits(values if isinstance(values, Paint) else Paint.of(values), [(spots, slice(None))])
     return square([spots.layer(colours, window=window)], title, frame, size, key=colours.key)

@@ -13,8 +13,8 @@ from PIL import Image
 from stkit import _access, io, keys, tl
 from stkit.errors import InputError
 from stkit.pl._colors import paint, paints
-from stkit.pl._dots import MAX_DOTS, TOOLS, Frame, Raster, Spots, Window, square, tile
-from stkit.pl._style import grid, sample
+from stkit.pl._dots import MAX_DOTS, TOOLS, Frame, Raster, Spots, Window, fit_limits, square, tile
+from stkit.pl._style import grid, sample, style
 from stkit.pl._values import default_basis
 
 
@@ -113,11 +113,10 @@ class SliceMaps:
         image: bool = True,
     ) -> None:
         """Draw again with these options, which are those of `spatial`."""
-        self._paint, self._opacity, self._show_image = (
-            paint(self.adata, color).only(highlight),
-            opacity,
-            image,
+        colours = fit_limits(
+            paint(self.adata, color), zip(self.spots.values(), self.rows.values(), strict=True)
         )
+        self._paint, self._opacity, self._show_image = colours.only(highlight), opacity, image
         self._key = None if color is None else self._paint[np.concatenate(list(self.rows.values()))].key
         self._changed.event()
 
@@ -155,7 +154,9 @@ class SliceMaps:
                 self._photos[name] = view, image.layer(*view)
             layers.append(self._photos[name][1])
         opacity = (0.7 if visible else 1) if self._opacity is None else self._opacity
-        layers.append(spots.layer(colours, alpha=opacity, window=window))
+        layers.append(
+            style(spots.layer(colours, alpha=opacity, window=window), default_tools=TOOLS + self.lasso)
+        )
         keyed = name == list(self.rows)[: self.columns][-1]
         look = {
             "default_tools": TOOLS + self.lasso,

@@ -4,7 +4,7 @@ import holoviews as hv
 import numpy as np
 import pandas as pd
 import pytest
-from bokeh.models import ColorBar, Legend, ScaleBar
+from bokeh.models import ColorBar, LassoSelectTool, Legend, ScaleBar
 from scipy.spatial import KDTree
 
 import stkit
@@ -164,13 +164,26 @@ def test_large_slices_are_rasterised_the_right_way_up_and_sharpen_to_true_dots(t
     assert np.mean(close.data[..., 3] > 0) == pytest.approx(np.pi * 0.52**2, abs=0.04)
 
 
+def test_a_rare_gene_in_shallow_bins_still_shows_where_it_is(tiny):
+    xy = np.indices((600, 600)).reshape(2, -1).T
+    values = 4.0 * (np.random.default_rng(0).random(len(xy)) < 0.03) * (xy[:, 0] < 300)
+    (image,) = pl.spatial(tiny(xy), values, size=50)
+    green = image.data[5:-5, :, 1]
+    assert green[:, 5:30].mean() > 90 > 5 > green[:, 40:-5].mean()
+
+
 def test_lassos_find_the_spots_drawn_inside_them(block):
     drawn = pl.umap(block, np.arange(block.n_obs))
     inside = drawn["value"][(drawn["x"] > 0) & (drawn["y"] > 0)]
     assert (
         np.flatnonzero(pl.lassoed(block, [(0, 0), (2, 0), (2, 2), (0, 2)])).tolist() == sorted(inside) != []
     )
-    top = pl.SliceMaps(block).inside("b", [(-100, 90), (100, 90), (100, 100), (-100, 100)])
+    block.uns["spatial"] = {
+        "b": {"images": {"hires": np.ones((9, 9, 3))}, "scalefactors": {"tissue_hires_scalef": 1}}
+    }
+    maps = pl.SliceMaps(block, slices=["a", "b"], lasso=True)
+    assert all(plot.select_one({"type": LassoSelectTool}) for plot in plots(maps.figure))
+    top = maps.inside("b", [(-100, 90), (100, 90), (100, 100), (-100, 100)])
     assert np.flatnonzero(top).tolist() == list(range(400, 420))
 
 
