@@ -18,11 +18,12 @@ from stkit.transport.tiles import Tile, split
 
 _COARSENING = 6
 _ANCHORS = 96
+_PATIENCE = 3  # rounds without progress, after which a solve has stalled
 
 
 @dataclass(frozen=True)
 class Solution:
-    """A plan, and whether further rounds had stopped helping."""
+    """A plan, and whether its Frank–Wolfe gap fell below the tolerance. A solve that stalled has not converged."""
 
     plan: sparse.csr_matrix
     converged: bool
@@ -56,7 +57,8 @@ def solve(
         stalled = stalled + 1 if value > best * (1 - tolerance) else 0
         best = min(best, value) if number else np.inf
         is_linear = problem.alpha == 0 and len(tiles) == 1
-        if converged := bool(is_linear or (number and (gain <= tolerance * abs(value) or stalled == 3))):
+        converged = bool(is_linear or (number and gain <= tolerance * abs(value)))
+        if converged or stalled == _PATIENCE:
             break
     return Solution(plan, converged)
 
