@@ -1,7 +1,8 @@
-"""Geometry of one cloud of points: its spacing, its neighbours and compact groups."""
+"""Geometry of one cloud of points: its spacing, its neighbours, compact groups and separate pieces."""
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
 _SAMPLE = 20_000
@@ -17,7 +18,7 @@ def nearest(points: np.ndarray, queries: np.ndarray, k: int = 1) -> tuple[np.nda
 def spacing(points: np.ndarray) -> float:
     """Median distance from a position to the nearest different one."""
     distinct = np.unique(points[:, 0] + 1j * points[:, 1]).view(np.float64).reshape(-1, 2)
-    return float(np.median(nearest(distinct, distinct, 2)[0][:, -1]))
+    return float(np.median(nearest(distinct, distinct[:: 1 + len(distinct) // (3 * _SAMPLE)], 2)[0][:, -1]))
 
 
 def pitch(points: np.ndarray) -> float:
@@ -54,6 +55,12 @@ def group(points: np.ndarray, n_groups: int, *, phase: float = 0.0, rounds: int 
     return labels
 
 
+def squares(points: np.ndarray, side: float) -> np.ndarray:
+    """Label points by the square of this side that they lie in."""
+    cells = ((points - points.min(axis=0)) / side + 1e-3).astype(np.int64)
+    return np.unique(cells[:, 0] * (cells[:, 1].max() + 1) + cells[:, 1], return_inverse=True)[1]
+
+
 def _compact(labels: np.ndarray) -> np.ndarray:
     return (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
 
@@ -72,3 +79,25 @@ def kernel(points: np.ndarray, queries: np.ndarray, width: float, k: int) -> spa
     weights /= weights.sum(axis=1, keepdims=True)
     starts = np.arange(0, weights.size + 1, weights.shape[1])
     return sparse.csr_matrix((weights.ravel(), columns.ravel(), starts), shape=(len(queries), len(points)))
+
+
+def pieces(xy: np.ndarray) -> np.ndarray:
+    """Each point's separate piece, numbered from 0, the largest. Stray points join the nearest piece."""
+    points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
+    ends = nearest(points, points, 16)[1]
+    starts = np.broadcast_to(ends[:, :1], ends.shape).ravel()
+    graph = sparse.csr_matrix((np.ones(ends.size), (starts, ends.ravel())))
+    # Mutual neighbours adapt to the density, and a stray spot has few in common with any of its own.
+    mutual = graph.minimum(graph.T)
+    part = connected_components((mutual @ mutual).multiply(mutual) > 7, directed=False)[1]
+    sizes = np.bincount(part)
+    solid = sizes[part] >= max(20, 0.05 * sizes.max())
+    if len(np.unique(part[solid])) < 2:
+        return np.zeros(len(xy), int)
+    part = np.unique(part[solid], return_inverse=True)[1][nearest(points[solid], points)[1][:, 0]]
+    # A sparse layer joins its two sides along a whole front; a few strays do not.
+    member = sparse.csr_matrix((np.ones(len(part)), (np.arange(len(part)), part)))
+    side = np.sqrt(np.bincount(part))
+    joined = (member.T @ mutual @ member).toarray() > np.maximum(8, 0.15 * np.minimum.outer(side, side))
+    piece = connected_components(joined, directed=False)[1][part][nearest(points, xy)[1][:, 0]]
+    return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece]

@@ -3,6 +3,7 @@
 from stkit._core.rows import log_normalize
 from stkit.pp._counts import counts, find_counts
 from stkit.pp._genes import match_genes, shared_genes
+from stkit.pp._image_features import image_features
 from stkit.pp._quality import filter_genes, filter_spots, pieces, quality, split_pieces
 from stkit.pp._sections import sections
 
@@ -11,6 +12,7 @@ __all__ = [
     "filter_genes",
     "filter_spots",
     "find_counts",
+    "image_features",
     "log_normalize",
     "match_genes",
     "pieces",

@@ -13,8 +13,7 @@ _MAX_CELLS = 400
 class Field:
     """Gaussian-weighted means of the sites' features, which can be read, with their slopes, at any point."""
 
-    def __init__(self, sites: Sites, width: float, margin: float = 0.2) -> None:
-        """Cover rises from 0 where the density is `margin` times the usual; at a straight edge that is a half."""
+    def __init__(self, sites: Sites, width: float) -> None:
         low, high = np.quantile(sites.xy, [0.002, 0.998], axis=0)  # stray spots must not coarsen the raster
         self.cell = max(width / 1.3, (high - low).max() / _MAX_CELLS)
         self.origin = low - 3 * width - 2 * self.cell
@@ -24,7 +23,7 @@ class Field:
         sums = ndimage.gaussian_filter(sums, (width / self.cell,) * 2 + (0,), mode="constant", truncate=3)
         density = sums[..., -1:] * np.float32((sites.pitch / self.cell) ** 2)
         means = sums[..., :-1] / (sums[..., -1:] + np.float32(1e-4 * (self.cell / sites.pitch) ** 2))
-        cover = np.clip((density - margin) / 0.3, 0, 1)
+        cover = np.clip((density - 0.2) / 0.3, 0, 1)  # at a straight edge, density is a half
         cover[[0, -1]] = cover[:, [0, -1]] = 0
         slopes = np.gradient(means, np.float32(self.cell), axis=(0, 1))
         self.table = np.concatenate([means, *slopes, cover], axis=2).reshape(self.shape.prod(), -1)
@@ -43,11 +42,14 @@ class Field:
             (weights.ravel(), columns.ravel(), starts), (len(xy), int(self.shape.prod()))
         )
 
-    def at(self, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Values (n × features), slopes (n × 2 × features), and how fully tissue covers each point."""
-        read = self._bilinear(xy) @ self.table
-        count = read.shape[1] // 3
-        return read[:, :count], read[:, count:-1].reshape(len(xy), 2, count), read[:, -1]
+    def read(self, xy: np.ndarray) -> np.ndarray:
+        """For each point: the values, their slopes along x and along y, and how fully tissue covers it."""
+        return self._bilinear(xy) @ self.table
+
+    def at(self, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and the cover at each point."""
+        read = self.read(xy)
+        return read[:, : read.shape[1] // 3], read[:, -1]
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,14 @@ class Comparison:
 
     under: np.ndarray
     own: np.ndarray
-    slopes: np.ndarray
     cover: np.ndarray
     standards: list[tuple[np.ndarray, np.ndarray]]  # each slice's offset and factor
 
     @classmethod
     def of(
-        cls, field: Field, moved: np.ndarray, own: np.ndarray, trust: np.ndarray | float = 1.0
+        cls, under: np.ndarray, cover: np.ndarray, own: np.ndarray, trust: np.ndarray | float = 1.0
     ) -> "Comparison":
         """`trust` weights the sites in the standardisation."""
-        under, slopes, cover = field.at(moved)
         weights = (cover * trust + 1e-9).astype(np.float32)
         weights /= weights.sum()
         means = weights @ under, weights @ own
@@ -77,7 +77,6 @@ class Comparison:
         return cls(
             under * scale_under,
             own * scale_own,
-            slopes * scale_under,
             cover,
             [(means[0], scale_under), (means[1], scale_own)],
         )
@@ -99,12 +98,12 @@ class Comparison:
     def residuals(self, metric: np.ndarray) -> np.ndarray:
         return (self.under - self.own) @ metric
 
-    @property
-    def information(self) -> float:
-        """Mutual information of the two fields, in nats, summed over the sites in the overlap."""
-        return float(-0.5 * np.log1p(-(self.directions()[1] ** 2)).sum() * self.cover.sum())
-
 
 def robust_weights(residuals: np.ndarray) -> np.ndarray:
     """Student-t weights, which keep damage and regions found in one slice only from pulling the fit."""
     return 3 / (2 + (residuals**2).mean(axis=1))
+
+
+def smoothing(a: Sites, b: Sites, scale: float) -> float:
+    """The narrowest kernel that leaves no holes between sites, in the first slice's units."""
+    return max(side.pitch * size * (0.75 if side.on_grid else 1.2) for side, size in ((a, 1), (b, scale)))

@@ -18,15 +18,21 @@ class Slice:
     is_counts: bool  # otherwise a representation, used as it is
     weights: np.ndarray
     um_per_unit: float = np.nan
+    others: tuple[Any, ...] = ()  # further representations, which inform registration only
+
+    def pooled(self, labels: np.ndarray) -> "Slice":
+        """One spot for each label, with the sum of its members' counts and the mean of anything else."""
+        mean = points.averager(labels).astype(np.float32)
+        values = (mean.sign() if self.is_counts else mean) @ self.values
+        others = tuple(mean @ other for other in self.others)
+        xy = points.averager(labels) @ self.xy
+        return Slice(xy, values, self.is_counts, np.bincount(labels, self.weights), self.um_per_unit, others)
 
 
-@dataclass(frozen=True)
-class Framed:
-    """Positions in spacings, and expression and weights, with neighbours in neighbouring rows."""
+@dataclass(frozen=True, kw_only=True)
+class Framed(Slice):
+    """A slice in its own spacings, with weights that sum to 1 and neighbours in neighbouring rows."""
 
-    xy: np.ndarray
-    values: Any
-    weights: np.ndarray
     rows: np.ndarray  # each row's number in the input
     frame: Transform  # from the input's coordinates
 
@@ -53,4 +59,5 @@ class Framed:
         rows = np.lexsort((fingerprints, own[:, 1], own[:, 0]))
         rows = rows[points.spatial_order(own[rows])]
         frame = Transform.similarity(axes / unit, -axes @ middle / unit)
-        return cls(own[rows], values[rows], weights[rows] / weights.sum(), rows, frame)
+        shares, others = weights[rows] / weights.sum(), tuple(other[rows] for other in side.others)
+        return cls(own[rows], values[rows], side.is_counts, shares, others=others, rows=rows, frame=frame)

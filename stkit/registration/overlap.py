@@ -9,7 +9,7 @@ from scipy import sparse
 from stkit._core import points
 from stkit._core.rows import row_sums, scale_rows
 from stkit.registration.features import Sites
-from stkit.registration.field import Comparison, Field, robust_weights
+from stkit.registration.field import Comparison, Field, robust_weights, smoothing
 from stkit.registration.transform import Transform
 from stkit.transport.costs import Cost
 from stkit.transport.geometry import gaps
@@ -31,14 +31,15 @@ class Context:
 
     @classmethod
     def of(
-        cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, width: float
+        cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, _: float = 0
     ) -> "Context":
+        width = smoothing(sites[0], sites[1], transform.scale)
         widths = width, width / transform.scale
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]
-        moved, own = transform.apply(sites[1].xy), fields[1].at(sites[1].xy)[0]
+        under, own = fields[0].at(transform.apply(sites[1].xy)), fields[1].at(sites[1].xy)[0]
         trust: np.ndarray | float = 1.0
         for _ in range(4):  # a region found in one slice only must not pass for usual disagreement
-            comparison = Comparison.of(fields[0], moved, own, trust)
+            comparison = Comparison.of(*under, own, trust)
             residuals = comparison.residuals(comparison.directions(trust)[0])
             trust = robust_weights(residuals) ** 4
         metric = comparison.metric(trust, floor=0.25) / np.float32(np.sqrt(own.shape[1]))

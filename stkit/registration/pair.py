@@ -7,15 +7,13 @@ import numpy as np
 from scipy import sparse
 
 from stkit._core import points
-from stkit._core.rows import log_normalize
+from stkit._core.rows import log_normalize, row_sums, scale_rows
 from stkit._core.threads import one_blas_thread, spread
-from stkit.errors import InputError
-from stkit.registration import spotwise
-from stkit.registration.features import Sites, joint_features
+from stkit.registration.features import MAX_SITES, joint_sites
 from stkit.registration.frame import Framed, Slice
 from stkit.registration.overlap import Context, soft_plan
 from stkit.registration.prior import Prior
-from stkit.registration.register import Registration, Verdict, refine, register, smoothing
+from stkit.registration.register import Registration, Verdict, refine, register
 from stkit.registration.transform import Transform, procrustes
 from stkit.transport import costs, fgw, geometry
 from stkit.transport.problem import Problem
@@ -23,6 +21,8 @@ from stkit.transport.starts import solve_from_best
 
 CostName = Literal["kl", "gkl", "euclidean"]
 _TRUST = {"good": 1.0, "doubtful": 0.6, "no match": 0.0}
+_FINE_ARRAY = 50_000  # spots, above which an array's bins are too shallow to be matched one by one
+_PRICED = 10_000  # entries of such a plan from which its objective is estimated
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Settings:
     cost: CostName
     overlap: float | None  # None: estimate it
     warp: bool
-    scale: float | None  # None: as given, unless another fits clearly better
+    scale: float | None  # None: from the slices' units if both are known, and otherwise estimated
     allow_mirror: bool
     rng: int
 
@@ -54,10 +54,16 @@ class PairAlignment:
         Whether the solver stopped because further rounds no longer helped.
     verdict, reason
         "good", "doubtful" or "no match", and one plain sentence on why.
-    evidence
-        The best pose's score as a multiple of what unrelated look-alike tissues reach.
+    evidence, p_value
+        The best pose's score as a multiple of what surrogate tissues reach, and its tail probability among them.
+    lead
+        By how many standard errors this pose predicts expression better than any other.
+    correlation
+        Of the slices' regional expression, where they overlap.
     agreement
-        Information that the slices' smoothed expression shares, in nats for each place in the overlap.
+        What one slice tells about the other's expression, in nats for each spot in the overlap.
+    strain
+        How far the warp departs from a rigid fit, as a share of the overlap's radius.
     confidence_a, confidence_b
         From 0, for an unmatched spot, to 1.
     """
@@ -69,7 +75,11 @@ class PairAlignment:
     verdict: Verdict
     reason: str
     evidence: float
+    p_value: float
+    lead: float
+    correlation: float
     agreement: float
+    strain: float
     confidence_a: np.ndarray = field(repr=False)
     confidence_b: np.ndarray = field(repr=False)
 
@@ -89,6 +99,14 @@ class PairAlignment:
         return self.plan.getnnz(axis=0) > 0
 
 
+@dataclass(frozen=True)
+class Link:
+    """How one slice lies on another that is not its neighbour."""
+
+    transform: Transform
+    agreement: float
+
+
 @one_blas_thread
 def align(
     first: Slice,
@@ -98,93 +116,99 @@ def align(
     landmarks: np.ndarray | None = None,
     start: sparse.csr_matrix | None = None,
 ) -> PairAlignment:
-    """Align `second` to `first`. `landmarks` (2 × k × 2) or the plan `start` replace the search for a pose."""
-    a, b, sites = _prepare(first, second)
-    scale = settings.scale or float(np.nan_to_num(second.um_per_unit / first.um_per_unit, nan=1.0))
-    given = a.frame @ Transform.similarity(scale * np.eye(2)) @ b.frame.inverse()
-    prior = Prior(
-        given, settings.scale is None, settings.allow_mirror, points.is_grid(a.xy) and points.is_grid(b.xy)
-    )
+    """Align `second` to `first`. `landmarks` (2 × k × 2) or the plan `start` say where to begin."""
+    if settings.overlap is None and start is None and (pools := _array_pools(first, second)):
+        coarse = align(first.pooled(pools[0]), second.pooled(pools[1]), settings, landmarks=landmarks)
+        return _unpooled(coarse, first, second, pools, settings)
+    a, b, prior = _prepare(first, second, settings)
     if landmarks is not None:
         prior = replace(prior, landmarks=np.array([a.frame.apply(landmarks[0]), b.frame.apply(landmarks[1])]))
     if start is not None:
         start = start[a.rows][:, b.rows]
-        prior = replace(prior, start=_fit_to_plan(start, a.xy, b.xy, prior.mirror, given.scale))
-    registration = register(
-        *sites,
-        prior,
-        warp=settings.warp,
-        confirms=lambda pose: first.is_counts and spotwise.confirms(a, b, pose),
-        rng=np.random.default_rng(settings.rng),
-    )
+        prior = replace(prior, start=_fit_to_plan(start, a.xy, b.xy, prior.mirror, prior.given.scale))
+    registration = register(prior, warp=settings.warp, rng=settings.rng)
     transform = registration.transform
 
     cost = expression_cost(a.values, b.values, settings.cost, counts=first.is_counts)
     problem = Problem(
         a.xy, b.xy * transform.scale, cost, a.weights, b.weights, settings.alpha, settings.overlap or 1.0
     )
-    context = Context.of(sites, (a.xy, b.xy), transform, smoothing(*sites, transform.scale, prior.on_grids))
+    context = Context.of((prior.a, prior.b), (a.xy, b.xy), transform)
     if settings.overlap is None:
         solution = _solve_in_overlap(replace(problem, b=transform.apply(b.xy)), cost, context)
     else:
-        solution = _solve_given_mass(problem, b.xy, registration, prior, start)
+        solution = _solve_given_mass(problem, b.xy, registration, start)
     plan = solution.plan
-    exact_a, exact_b = (
-        a.frame.apply(first.xy[a.rows]),
-        b.frame.apply(second.xy[b.rows]),
-    )  # frames round positions
-    if plan.nnz > 2 and not transform.warps and (settings.overlap is None or problem.mass > 0.2):
+    exact_a, exact_b = a.frame.apply(first.xy[a.rows]), b.frame.apply(second.xy[b.rows])  # not rounded
+    if plan.nnz > 2 and not transform.warps and problem.mass > 0.2:
+        # The plan's partners are single spots, which place a rigid slice more finely than smoothed features do.
         mirror = transform.mirrored if settings.overlap is None else prior.mirror
-        scale_fit = (
-            None
-            if registration.rescaled and not prior.on_grids and settings.overlap is None
-            else transform.scale
+        transform = _fit_to_plan(
+            plan, exact_a, exact_b, mirror, transform.scale, robust=settings.overlap is None
         )
-        transform = _fit_to_plan(plan, exact_a, exact_b, mirror, scale_fit, robust=settings.overlap is None)
 
-    verdict, reason = registration.judge(
-        transform, max(np.mean(plan.getnnz(axis=axis) > 0) for axis in (0, 1))
-    )
+    verdict, reason = registration.judge(transform)
     confidence_a, confidence_b = (_TRUST[verdict] * side for side in context.confidence(plan))
-    entries = plan.tocoo()
     return PairAlignment(
-        plan=sparse.csr_matrix((entries.data, (a.rows[entries.row], b.rows[entries.col])), plan.shape),
+        plan=_in_input_order(plan, a, b),
         transform=a.frame.inverse() @ transform @ b.frame,
         objective=replace(problem, a=exact_a, b=exact_b * transform.scale).objective(plan),
         converged=solution.converged,
         verdict=verdict,
         reason=reason,
         evidence=registration.evidence,
-        agreement=registration.target.agreement(transform),
+        p_value=registration.p_value,
+        lead=registration.lead,
+        correlation=registration.prediction.correlation,
+        agreement=registration.prediction.information,
+        strain=registration.strain,
         confidence_a=confidence_a[np.argsort(a.rows)],
         confidence_b=confidence_b[np.argsort(b.rows)],
     )
 
 
 @one_blas_thread
-def refit(first: Slice, second: Slice, start: Transform, *, warp: bool) -> tuple[Transform, float]:
-    """Improve a nearly right transform, with no search and no plan. Also returns how well the slices agree."""
-    a, b, sites = _prepare(first, second)
-    fitted, agreement = refine(
-        *sites,
-        a.frame @ start @ b.frame.inverse(),
-        warp=warp,
-        on_grids=points.is_grid(a.xy) and points.is_grid(b.xy),
+def link(first: Slice, second: Slice, settings: Settings, start: Transform) -> Link:
+    """Improve a nearly right transform, with no search and no plan."""
+    if pools := _array_pools(first, second):
+        first, second = first.pooled(pools[0]), second.pooled(pools[1])
+    a, b, prior = _prepare(first, second, settings)
+    fitted, prediction = refine(prior, a.frame @ start @ b.frame.inverse(), warp=settings.warp)
+    return Link(a.frame.inverse() @ fitted @ b.frame, prediction.information)
+
+
+@one_blas_thread
+def rematch(
+    first: Slice, second: Slice, transform: Transform, variants: list[Settings]
+) -> list[tuple[sparse.csr_matrix, Transform]]:
+    """The plan and transform of each variant of the settings, starting from a known transform."""
+    a, b = Framed.of(first), Framed.of(second)
+    known = a.frame @ transform @ b.frame.inverse()
+    cost = expression_cost(a.values, b.values, variants[0].cost, counts=first.is_counts)
+    dense_cost = (
+        cost.block(np.arange(len(a.xy)), np.arange(len(b.xy))) if len(a.xy) * len(b.xy) < 4e6 else cost
     )
-    return a.frame.inverse() @ fitted @ b.frame, agreement
+
+    def solve(settings: Settings) -> tuple[sparse.csr_matrix, Transform]:
+        posed = (known if settings.warp else Transform(known.matrix)).apply(b.xy)
+        problem = Problem(
+            a.xy, posed, dense_cost, a.weights, b.weights, settings.alpha, settings.overlap or 1.0
+        )
+        if settings.overlap is None:
+            context = Context.of(joint_sites(a, b), (a.xy, b.xy), known)
+            return _in_input_order(_solve_in_overlap(problem, cost, context).plan, a, b), transform
+        plan = _in_input_order(fgw.solve(problem, tolerance=2e-3).plan, a, b)
+        return plan, transform if settings.warp else _fit_to_plan(
+            plan, first.xy, second.xy, None, transform.scale
+        )
+
+    return spread(solve, variants)
 
 
-@dataclass(frozen=True)
-class Link:
-    """How one slice lies on another that is not its neighbour."""
-
-    transform: Transform
-    agreement: float
-
-
-def link(first: Slice, second: Slice, start: Transform, *, warp: bool) -> Link:
-    """`refit`, as a result that can be cached."""
-    return Link(*refit(first, second, start, warp=warp))
+def overlay(a: Framed, b: Framed, pose: Transform) -> sparse.csr_matrix:
+    """A blurred plan between the spots that have a counterpart once `pose` lays `b` on `a`."""
+    context = Context.of(joint_sites(a, b), (a.xy, b.xy), pose)
+    return soft_plan(a.xy, pose.apply(b.xy), (a.weights, b.weights), context)
 
 
 def expression_cost(a: Any, b: Any, name: CostName, *, counts: bool = True) -> costs.Cost:
@@ -194,13 +218,64 @@ def expression_cost(a: Any, b: Any, name: CostName, *, counts: bool = True) -> c
     return costs.squared_distance(*((log_normalize(side) if counts else side) for side in (a, b)))
 
 
-def _prepare(first: Slice, second: Slice) -> tuple[Framed, Framed, tuple[Sites, Sites]]:
-    if first.is_counts != second.is_counts:
-        raise InputError("One slice holds counts and the other transformed values. Give counts for both.")
+def _prepare(first: Slice, second: Slice, settings: Settings) -> tuple[Framed, Framed, Prior]:
     a, b = spread(Framed.of, (first, second))
-    sites = joint_features((a.xy, b.xy), (a.values, b.values), counts=first.is_counts)
-    sites_a, sites_b = spread(Sites.reduced, sites)
-    return a, b, (sites_a, sites_b)
+    scale = settings.scale or second.um_per_unit / first.um_per_unit
+    known = bool(np.isfinite(scale))
+    given = a.frame @ Transform.similarity((scale if known else 1.0) * np.eye(2)) @ b.frame.inverse()
+    sites_a, sites_b = joint_sites(a, b)
+    return a, b, Prior(sites_a, sites_b, given, known, settings.allow_mirror)
+
+
+def _in_input_order(plan: sparse.csr_matrix, a: Framed, b: Framed) -> sparse.csr_matrix:
+    entries = plan.tocoo()
+    return sparse.csr_matrix((entries.data, (a.rows[entries.row], b.rows[entries.col])), plan.shape)
+
+
+def _array_pools(first: Slice, second: Slice) -> list[np.ndarray]:
+    """For two fine arrays, each bin's square pool, with as many bins in the pools of both. Otherwise nothing."""
+    sizes = len(first.xy), len(second.xy)
+    if min(sizes) <= _FINE_ARRAY or not all(spread(points.is_grid, (first.xy, second.xy))):
+        return []
+    bins = int(np.sqrt(min(sizes) / MAX_SITES)) + 1
+    return spread(lambda xy: points.squares(xy, bins * points.spacing(xy)), (first.xy, second.xy))
+
+
+def _unpooled(
+    coarse: PairAlignment, first: Slice, second: Slice, pools: list[np.ndarray], settings: Settings
+) -> PairAlignment:
+    """Match each bin of a matched pool with the one that lies on it."""
+    moved = coarse.transform.apply(second.xy)
+    (to_b, in_b), (to_a, in_a) = points.nearest(moved, first.xy), points.nearest(first.xy, moved)
+    rows, columns = np.r_[np.arange(len(in_b)), in_a[:, 0]], np.r_[in_b[:, 0], np.arange(len(in_a))]
+    unit = points.spacing(first.xy)
+    near = np.r_[to_b[:, 0], to_a[:, 0]] <= max(unit, points.spacing(moved))
+    kept = near & coarse.matched_a[pools[0][rows]] & coarse.matched_b[pools[1][columns]]
+    plan = sparse.csr_matrix((np.ones(kept.sum()), (rows[kept], columns[kept])), (len(in_b), len(in_a)))
+    plan = scale_rows(plan, first.weights / first.weights.sum() / np.maximum(row_sums(plan), 1))
+
+    entries, objective = plan.tocoo(), 0.0
+    if plan.nnz:
+        picked = np.searchsorted(np.cumsum(entries.data), (np.arange(_PRICED) + 0.5) * plan.sum() / _PRICED)
+        rows, columns, shares = (
+            entries.row[picked],
+            entries.col[picked],
+            np.full(_PRICED, plan.sum() / _PRICED),
+        )
+        cost = expression_cost(
+            first.values[rows], second.values[columns], settings.cost, counts=first.is_counts
+        )
+        places = first.xy[rows] / unit, second.xy[columns] * coarse.transform.scale / unit
+        objective = Problem(*places, cost, shares, shares, settings.alpha, plan.sum()).objective(
+            sparse.diags(shares)
+        )
+    return replace(
+        coarse,
+        plan=plan,
+        objective=objective,
+        confidence_a=coarse.confidence_a[pools[0]] * (plan.getnnz(axis=1) > 0),
+        confidence_b=coarse.confidence_b[pools[1]] * (plan.getnnz(axis=0) > 0),
+    )
 
 
 def _solve_in_overlap(problem: Problem, cost: costs.Cost, context: Context) -> fgw.Solution:
@@ -217,10 +292,9 @@ def _solve_given_mass(
     problem: Problem,
     xy: np.ndarray,
     registration: Registration,
-    prior: Prior,
     start: sparse.csr_matrix | None,
 ) -> fgw.Solution:
-    transform = registration.transform
+    transform, prior = registration.transform, registration.prior
     if problem.mass < 1:
         # A larger second slice gets as much mass for each unit of area as the first.
         areas = [len(side) * points.pitch(side) ** 2 for side in (problem.a, problem.b)]
@@ -232,7 +306,7 @@ def _solve_given_mass(
         return fgw.solve(
             posed, geometry.Anchors.of(start * (problem.mass / start.sum()), posed.a, posed.b, 400)
         )
-    if transform.warps or registration.guided:
+    if transform.warps or prior.landmarks.size:
         return fgw.solve(replace(problem, b=transform.apply(xy)))
     unscale = Transform.similarity(np.eye(2) / transform.scale)
     poses = [

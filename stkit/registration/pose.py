@@ -1,8 +1,8 @@
-"""Search every rotation, mirror image and shift at once, for the real slices and for look-alikes.
+"""Search every rotation, mirror image and shift at once, for the real slices and for surrogates.
 
 Each pair of small regions votes, with its similarity, for the shift that would lay one on the other. The
-look-alikes keep the first slice's spatial spectrum and feature covariance but not its pattern (Moran spectral
-randomisation), so their best scores show what two unrelated smooth tissues reach by chance.
+surrogates keep the first slice's spatial spectrum and feature covariance but not its pattern (Moran spectral
+randomisation; Wagner and Dray 2015), so their best scores show what unrelated smooth tissues reach by chance.
 """
 
 from dataclasses import dataclass
@@ -12,38 +12,30 @@ from scipy.spatial.distance import cdist
 
 from stkit._core.jit import jit
 from stkit._core.threads import blocks, spread
-from stkit.registration.features import Sites, whitener
+from stkit.registration.features import Sites, saturated, whitener
 from stkit.registration.transform import Transform, rotation
-
-# Evidence below CHANCE is no match, from GOOD on it is good, and from SURE on expression alone fixes the pose.
-CHANCE, GOOD, SURE = 1.38, 1.6, 2.4
 
 _REGIONS = 256
 _ANGLES = 48
-_LANES = 16  # the vote count, the real slice and 14 look-alikes
+_LANES = 16  # the vote count, the real slice and 14 surrogates
 _SMALL_OVERLAP = 0.4  # votes of no similarity added to every shift, as a share of the smaller slice
 _BACKGROUND = 3.5  # regions; broader trends are removed, and with them any batch offset
+N_POSES = 8
 
 
 @dataclass(frozen=True)
 class Search:
-    """The best distinct poses at one scale, and how the best compares with chance."""
+    """The best distinct poses at one scale, with their scores as multiples of what surrogates reach."""
 
     poses: list[Transform]
-    scores: list[float]
+    evidence: list[float]
     upright: Transform  # the best shift without turning
-    chance: np.ndarray  # the best score of each look-alike
-
-    @property
-    def evidence(self) -> float:
-        """The best score as a multiple of what chance reaches."""
-        return float(self.scores[0] / self.chance.mean())
+    chance: np.ndarray  # the best score of each surrogate, in the same unit
 
 
-def search(
-    a: Sites, b: Sites, scale: float, upright: np.ndarray, mirrors: list[bool], rng: np.random.Generator
-) -> Search:
-    """Find poses of `b`, times `scale`, on `a`. `upright` is the orthogonal map that keeps `b` as it was given."""
+def search(a: Sites, b: Sites, given: Transform, mirrors: list[bool], rng: np.random.Generator) -> Search:
+    """Find poses of `b` on `a` at the scale of `given`, which also says which way up `b` was supplied."""
+    scale = given.scale
     side = max(np.sqrt(np.sqrt(a.area * b.area) * scale / _REGIONS), a.pitch, b.pitch * scale)
     side = max(side, np.sqrt(max(a.area, b.area * scale**2) / (4 * _REGIONS)))
     a, b = a.pooled(max(round(a.area / side**2), 3)), b.pooled(max(round(b.area * (scale / side) ** 2), 3))
@@ -51,37 +43,53 @@ def search(
     at_a, at_b = (a.xy - middle_a) / side, (b.xy - middle_b) * scale / side
     detail_a, detail_b = _detail(at_a, a.features), _detail(at_b, b.features)
     white = whitener(np.vstack([detail_a, detail_b]), floor=0.5)
-    versions = _unit(_with_lookalikes(at_a, _unit(detail_a @ white), rng))
+    versions = saturated(_with_surrogates(at_a, saturated(detail_a @ white), rng))
     votes = np.ones((len(at_a), len(at_b), _LANES), dtype=np.float32)
-    votes[:, :, 1:] = _unit(detail_b @ white) @ versions.transpose(1, 2, 0)
+    votes[:, :, 1:] = saturated(detail_b @ white) @ versions.transpose(1, 2, 0)
 
     turns = [
         rotation(2 * np.pi * step / _ANGLES, mirror=mirror) for mirror in mirrors for step in range(_ANGLES)
     ]
-    linears = np.array([*turns, upright])
-    # Cells grow if stray regions or a very thin tissue would make the grid huge.
-    reach = sum(np.hypot(*places.T).max() for places in (at_a, at_b))
-    cell = max(1.0, reach / 80)
-    turned, prior = at_b @ linears.transpose(0, 2, 1) / cell, _SMALL_OVERLAP * min(votes.shape[:2])
-    tallied = spread(
-        lambda part: _vote(at_a / cell, turned[part], votes, int(reach / cell) + 2, prior),
-        blocks(len(turned), 25),
+    linears = np.array([*turns, given.matrix[:2, :2] / scale])
+    extent = sum(np.hypot(*places.T).max() for places in (at_a, at_b))
+    cell = max(1.0, extent / 80)  # a very thin tissue would make the grid huge
+    turned, reach = at_b @ linears.transpose(0, 2, 1) / cell, int(extent / cell) + 2
+    prior = _SMALL_OVERLAP * min(votes.shape[:2])
+    parts = [*blocks(len(turns), _ANGLES // 2), slice(-1, None)]
+    tallies, bests = zip(
+        *spread(lambda part: _vote(at_a / cell, turned[part], votes, reach, prior), parts), strict=True
     )
-    scores, shifts = map(np.concatenate, zip(*tallied, strict=True))
+    scores, chance = np.vstack(tallies), np.max(bests[:-1], axis=0)[2:] + 1e-6
 
-    def pose(index: int) -> Transform:
-        linear = scale * linears[index]
-        return Transform.similarity(linear, middle_a + shifts[index] * cell * side - linear @ middle_b)
+    def shift(cells: np.ndarray) -> np.ndarray:
+        return np.stack(np.divmod(cells, 2 * reach + 1), axis=-1) - reach
 
-    around = scores[:-1, 1].reshape(len(mirrors), _ANGLES)
-    is_peak = np.all([around >= np.roll(around, step, axis=1) for step in (-2, -1, 1, 2)], axis=0).ravel()
-    peaks = [int(index) for index in np.argsort(-scores[:-1, 1], kind="stable") if is_peak[index]][:8]
+    def pose(turn: int, at: np.ndarray) -> Transform:
+        linear = scale * linears[turn]
+        return Transform.similarity(linear, middle_a + shift(at) * cell * side - linear @ middle_b)
+
+    flat = scores[:-1].ravel()
+    leading = np.flatnonzero(flat >= flat.max() / 2)
+    turn, at = np.divmod(leading[np.argsort(-flat[leading], kind="stable")[:2000]], scores.shape[1])
+    probes = turned[:, :: 1 + len(at_b) // 16][turn] + shift(at)[:, None]
+    apart = max(2.0, 0.2 * np.sqrt(min(votes.shape[:2])) / cell)
+    peaks = _distinct(probes, apart)
     return Search(
-        [pose(index) for index in peaks],
-        scores[peaks, 1].tolist(),
-        pose(-1),
-        scores[:-1, 2:].max(axis=0) + 1e-6,
+        [pose(turn[peak], at[peak]) for peak in peaks],
+        (scores[turn[peaks], at[peaks]] / chance.mean()).tolist(),
+        pose(-1, scores[-1].argmax()),
+        chance / chance.mean(),
     )
+
+
+def _distinct(placements: np.ndarray, apart: float) -> list[int]:
+    """Non-maximum suppression: the first placements that lie `apart` from all earlier ones."""
+    peaks: list[int] = []
+    free = np.ones(len(placements), bool)
+    while free.any() and len(peaks) < N_POSES:
+        peaks.append(int(free.argmax()))
+        free &= np.linalg.norm(placements - placements[peaks[-1]], axis=2).mean(axis=1) > apart
+    return peaks
 
 
 def _detail(xy: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -89,7 +97,7 @@ def _detail(xy: np.ndarray, features: np.ndarray) -> np.ndarray:
     return features - weights @ features / weights.sum(axis=1, keepdims=True)
 
 
-def _with_lookalikes(xy: np.ndarray, features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _with_surrogates(xy: np.ndarray, features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The features, and then copies with the signs of their spatial modes flipped at random."""
     weights = np.exp(-cdist(xy, xy, "sqeuclidean") / 2)
     roots = np.sqrt(weights.sum(axis=1))
@@ -99,20 +107,14 @@ def _with_lookalikes(xy: np.ndarray, features: np.ndarray, rng: np.random.Genera
     return modes @ (signs * (modes.T @ features))
 
 
-def _unit(features: np.ndarray) -> np.ndarray:
-    """Shrink strong regions, so that one bright patch cannot carry a match."""
-    energy = (features**2).sum(axis=-1, keepdims=True)
-    return (features / np.sqrt(energy + 0.5 * energy.mean() + 1e-12)).astype(np.float32)
-
-
 @jit(fastmath=True)
 def _vote(
     a: np.ndarray, turned: np.ndarray, votes: np.ndarray, reach: int, prior: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each turn of b: each lane's best sum of votes over the root of their number, and the real lane's shift."""
+    """Sums of votes over the root of their number: the real lane's at each turn and shift, and each lane's best."""
     width = 2 * reach + 1
-    scores = np.zeros((len(turned), _LANES), np.float32)
-    shifts = np.zeros((len(turned), 2))
+    scores = np.zeros((len(turned), width * width), np.float32)
+    best = np.zeros(_LANES, np.float32)
     tally = np.zeros((width * width, _LANES), np.float32)
     cells = np.empty(turned.shape[1], np.uint32)
     for turn in range(len(turned)):
@@ -129,9 +131,8 @@ def _vote(
         for cell in range(len(tally)):
             if tally[cell, 0] > 0:
                 factor = np.float32(1) / np.sqrt(tally[cell, 0] + np.float32(prior))
-                if tally[cell, 1] * factor > scores[turn, 1]:
-                    shifts[turn, 0], shifts[turn, 1] = cell // width - reach, cell % width - reach
+                scores[turn, cell] = tally[cell, 1] * factor
                 for lane in range(_LANES):
-                    scores[turn, lane] = max(scores[turn, lane], tally[cell, lane] * factor)
+                    best[lane] = max(best[lane], tally[cell, lane] * factor)
                     tally[cell, lane] = 0
-    return scores, shifts
+    return scores, best

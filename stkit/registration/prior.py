@@ -1,21 +1,34 @@
-"""What users and their files say about a pose before expression does."""
+"""What is known about a pose before expression is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from stkit.registration.transform import Transform, procrustes
+from stkit.registration.features import Sites
+from stkit.registration.transform import Transform, procrustes, rotation
+
+_AS_MOUNTED = 3.0  # against a section mounted face down, and against one mounted at random
+_UPRIGHT = 10.0  # degrees by which sections mounted the same way up differ
+_OUTLINE_GAPS = 0.005, 0.08  # of the radius: from outlines that coincide to outlines that are unrelated
+_EXACT_SCALE = 1e-3  # how far a given scale, or the ratio of two arrays' spacings, is off if it holds at all
+_DENSITY = 0.1  # how far the spacing of scattered cells differs between sections
+_SAME_SPACING = 0.02  # arrays whose spacings differ by less are one platform, in one unit
+
+_ANGLES = np.linspace(0, 2 * np.pi, 180, endpoint=False)
+_DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
 
 
 @dataclass(frozen=True)
 class Prior:
-    """What is known about the second slice before looking at expression."""
+    """A prior over the transforms of `b` onto `a`."""
 
-    given: Transform  # its scale and orientation as supplied
-    free_scale: bool = True
+    a: Sites
+    b: Sites
+    given: Transform  # the scale and orientation of `b` as supplied
+    scale_known: bool = False
     allow_mirror: bool = True
-    on_grids: bool = False  # both slices are regular grids, each in units of its spacing
-    landmarks: np.ndarray | None = None  # 2 × k × 2: places in the first slice, and in the second
+    landmarks: np.ndarray = field(default_factory=lambda: np.empty((2, 0, 2)))  # places in `a`, and in `b`
     start: Transform | None = None
 
     @property
@@ -23,23 +36,70 @@ class Prior:
         """The handedness that a fit must have, if any."""
         return None if self.allow_mirror else self.given.mirrored
 
+    @cached_property
+    def scales(self) -> dict[float, float]:
+        """The likely scales, each with its relative tolerance. If there is only one, no other is possible."""
+        if self.scale_known:
+            return {self.given.scale: _EXACT_SCALE}
+        if not (self.a.on_grid and self.b.on_grid):
+            return {self.given.scale: _EXACT_SCALE, self.a.pitch / self.b.pitch * (1 + 1e-9): _DENSITY}
+        equal_spacing = self.a.step / self.b.step
+        if abs(np.log(equal_spacing / self.given.scale)) < _SAME_SPACING:
+            return {self.given.scale: _EXACT_SCALE}
+        return {self.given.scale: 10 * _EXACT_SCALE, equal_spacing: _EXACT_SCALE}
 
-def guides_of(prior: Prior, scale: float) -> list[Transform]:
-    """Poses that the user's landmarks or starting plan dictate."""
-    if prior.landmarks is None:
-        return [] if prior.start is None else [prior.start]
-    goal, source = prior.landmarks
-    hands = [prior.given.mirrored, not prior.given.mirrored][: 1 + prior.allow_mirror]
-    fits = [procrustes(source, goal, mirror=hand, scale=None) for hand in hands]
-    errors = np.array([np.linalg.norm(fit.apply(source) - goal) for fit in fits])
-    possible = errors <= errors.min() + 0.1 * np.linalg.norm(
-        goal - goal.mean(axis=0)
-    )  # in line, both hands fit
-    implied = fits[errors.argmin()].scale
-    if prior.free_scale and abs(np.log(implied / scale)) > 0.1:
-        scale = implied
-    return [
-        procrustes(source, goal, mirror=hand, scale=scale)
-        for hand, ok in zip(hands, possible, strict=True)
-        if ok
-    ]
+    def log_density(self, transform: Transform) -> float:
+        """Up to a constant. Tails are heavy, so that clear expression overrules any of the terms."""
+        relative = transform.rigid @ self.given.inverse()
+        orientation = (
+            -np.log(_AS_MOUNTED)
+            if relative.mirrored
+            else np.log1p(_AS_MOUNTED * 360 * _cauchy(relative.angle, _UPRIGHT))
+        )
+        scale = np.log(
+            sum(_cauchy(np.log(transform.scale / likely), width) for likely, width in self.scales.items())
+        )
+        gaps = self._reach_a - _reach(transform.apply(self._hull_b))
+        # The density of a gap that is equally likely at any magnitude, in the three dimensions of a pose.
+        gap = np.sqrt((gaps**2).mean()) / (self._reach_a.mean() + 1e-12)
+        outline = -3 * np.log1p(np.clip(gap, 0, _OUTLINE_GAPS[1]) / _OUTLINE_GAPS[0])
+        return float(orientation + scale + outline)
+
+    def by_outline(self, pose: Transform) -> Transform:
+        """The pose, turned by at most 20° from `pose`, at which the convex hulls differ least."""
+        turns = np.radians(np.linspace(-20, 20, 81))
+        reach_b = _reach(pose.apply(self._hull_b))
+        gaps = self._reach_a - np.interp(_ANGLES - turns[:, None], _ANGLES, reach_b, period=2 * np.pi)
+        shifts = gaps @ _DIRECTIONS.T * (2 / len(_ANGLES))
+        misfits = np.linalg.norm(gaps - shifts @ _DIRECTIONS, axis=1)
+        best = np.argmin(misfits * (1 + np.abs(turns)))  # a round outline gives no reason to turn
+        return Transform.similarity(rotation(turns[best]), shifts[best]) @ pose
+
+    def guides(self) -> list[Transform]:
+        """The poses that landmarks or a start dictate: at each likely scale, and both ways up if they are in line."""
+        goal, source = self.landmarks
+        if not len(goal):
+            return [] if self.start is None else [self.start]
+        hands = [False, True] if self.mirror is None else [self.mirror]
+        scales = [*self.scales, None] if len(self.scales) > 1 else list(self.scales)
+        fits = [procrustes(source, goal, mirror=hand, scale=scale) for scale in scales for hand in hands]
+        errors = np.array([np.linalg.norm(fit.apply(source) - goal) for fit in fits])
+        slack = 0.1 * np.linalg.norm(goal - goal.mean(axis=0))
+        return [fit for fit, error in zip(fits, errors, strict=True) if error <= errors.min() + slack]
+
+    @cached_property
+    def _reach_a(self) -> np.ndarray:
+        return _reach(self.a.xy)
+
+    @cached_property
+    def _hull_b(self) -> np.ndarray:
+        return self.b.xy[np.unique((self.b.xy @ _DIRECTIONS).argmax(axis=0))]
+
+
+def _reach(xy: np.ndarray) -> np.ndarray:
+    """The support function of the points' convex hull."""
+    return (xy @ _DIRECTIONS).max(axis=0)
+
+
+def _cauchy(value: float, width: float) -> float:
+    return width / (np.pi * (width**2 + value**2))

@@ -1,28 +1,47 @@
-"""Decide how one slice lies on another: its scale, pose and warp, and whether to believe them."""
+"""Decide how one slice lies on another: propose transforms, refine each, and take the one with the best score.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+score = log prior − z² / 2, where z is how many standard errors a candidate's predictive gain lies below the highest.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+from scipy import special
 
+from stkit._core import points
+from stkit._core.threads import spread
 from stkit.registration import pose
 from stkit.registration.features import Sites
-from stkit.registration.outline import fit_outline
-from stkit.registration.prior import Prior, guides_of
-from stkit.registration.refine import Target, fit_pose, fit_warp
-from stkit.registration.scale import search_scales, settle_scale
-from stkit.registration.transform import Transform
+from stkit.registration.field import smoothing as _smoothing
+from stkit.registration.prior import Prior
+from stkit.registration.refine import Fit, Fitter
+from stkit.registration.score import Prediction, Target
+from stkit.registration.transform import Pieces, Transform, procrustes
 
 Verdict = Literal["good", "doubtful", "no match"]
 
-_SAME_OUTLINE = 0.03  # gap between outlines, as a share of their radius
-_TIE = 0.8  # share of the best pose's information above which another may fit as well
-_BY_LANDMARKS = "The pose rests on the landmarks; expression does not confirm it."
-_BY_SPOTS = "Single spots agree at this pose, but the broader pattern is too faint to tell."
-_BY_LIKENESS = (
-    "The slices share a clear pattern, but one so simple that unrelated tissues could share it too."
-)
+SIGNIFICANCE = 0.01  # for the surrogates' tail probability, and for the lead over another pose
+_ALIKE = 0.5  # correlation of regions: real neighbours reach 0.65 to 0.98, and sections of other patients under 0.45
+_MAX_STRAIN = 0.15  # of the overlap's radius
+ANOTHER_POSE = 0.12  # of the larger slice's width
+_STIFFNESSES = {
+    4e3: 1.0,
+    500.0: -1.0,
+}  # each with its log prior odds against no warp: most sections are a little bent
+_FAINT_WARP = 4.0  # nats against a warp that no distinctive pattern holds in place
+_RESOLUTION = 0.2  # of the kernel's width: a smaller warp cannot be told from none
+_LEAD = -special.ndtri(SIGNIFICANCE)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A transform, its prediction, and its log prior. A warp's prediction is of patches left out of its fit."""
+
+    transform: Transform
+    prediction: Prediction
+    log_prior: float
+    bending: tuple[Fit, float] | None = None  # a warp's fit to half the patches, and its stiffness
 
 
 @dataclass(frozen=True)
@@ -32,196 +51,257 @@ class Registration:
     transform: Transform
     rivals: list[Transform]
     evidence: float
-    ambiguous: bool
-    rescaled: bool
-    guided: bool
-    reprieve: str | None  # why a pose stands though its evidence is no better than chance
-    best_information: float
-    target: Target = field(repr=False)
+    p_value: float
+    lead: float  # over the best other pose, in standard errors
+    overlap: float  # twice the shared area, over the sum of both slices' areas
+    strain: float
+    prior: Prior = field(repr=False)
+    prediction: Prediction = field(repr=False)
 
-    def judge(self, transform: Transform, overlap: float) -> tuple[Verdict, str]:
-        """The verdict on a final transform, and its reason. `overlap` is the larger matched share."""
-        if self.evidence < pose.CHANCE:
-            if self.reprieve:
-                return "doubtful", self.reprieve
-            return "no match", "The slices agree no better than unrelated tissues do by chance."
-        if self.target.information(transform) < 0.3 * self.best_information:
-            return "doubtful", "Expression fits another pose much better than the one these settings give."
-        if self.evidence < pose.GOOD:
-            return "doubtful", "The slices agree only a little better than unrelated tissues do by chance."
-        if self.ambiguous:
-            return (
-                "doubtful",
-                "The tissue is symmetric: two poses fit about equally. The one nearest the given orientation stands.",
+    @property
+    def ambiguous(self) -> bool:
+        """Whether another pose predicts about as well."""
+        return self.lead < _LEAD
+
+    def judge(self, final: Transform) -> tuple[Verdict, str]:
+        """The verdict on the transform that the plan ended at, and its reason."""
+        guided, significant = bool(self.prior.landmarks.size), self.p_value < SIGNIFICANCE
+        xy = self.prior.b.xy
+        moved = np.linalg.norm(final.apply(xy) - self.transform.apply(xy), axis=1).mean()
+        # A search can always find a small likeness, so one that chance explains must hold over both slices.
+        if self.prediction.correlation * (1 if significant else self.overlap) < _ALIKE:
+            if guided:
+                return "doubtful", "The pose rests on the landmarks; expression does not confirm it."
+            return "no match", "The slices agree no better than unrelated tissues do."
+        doubts = {
+            "The slices look alike, but their pattern is so simple that unrelated tissues could share it.": (
+                not significant
+            ),
+            "Expression alone would place the slice elsewhere.": (
+                self.lead < -2 * _LEAD or moved > _another_pose(self.prior, final.scale)
+            ),
+            "Another pose fits about as well, as on a symmetric or layered tissue. Landmarks would settle it.": (
+                self.ambiguous and not guided
+            ),
+            "The slices agree only under a strong warp. The tissue may be torn or in pieces.": (
+                self.strain > _MAX_STRAIN
+            ),
+        }
+        for reason, holds in doubts.items():
+            if holds:
+                return "doubtful", reason
+        return "good", "The slices agree far better than unrelated tissues do, and at no other pose."
+
+
+def register(prior: Prior, *, warp: bool, rng: int) -> Registration:
+    """Find the transform of the prior's second slice onto its first. With `warp`, its pieces may move apart."""
+    whole = _register(prior, warp, rng)
+    b, rigid = prior.b, whole.transform.rigid
+    labels = points.pieces(b.xy) if warp and not prior.guides() else np.zeros(1, int)
+    moves, leads = np.tile(rigid.matrix, (labels.max() + 1, 1, 1)), []
+    for number in range(len(moves)) if len(moves) > 1 else ():
+        piece = Sites(b.xy[labels == number], b.features[labels == number], b.on_grid)
+        own = _register(replace(prior, b=piece, given=rigid, scale_known=True), False, rng)
+        target = Target(prior.a, piece, rigid.scale)
+        in_place = target.predict(rigid.apply(target.xy))
+        if own.judge(own.transform)[0] != "no match" and own.prediction.lead_over(in_place) > _LEAD:
+            moves[number] = own.transform.matrix
+            leads.append(
+                own.lead
+                if own.prediction.distance_from(in_place) > _another_pose(own.prior, rigid.scale)
+                else np.inf
             )
-        if overlap < 0.1:
-            return "doubtful", "Under a tenth of either slice is matched."
-        return "good", "The slices agree far better than unrelated tissues do by chance."
+    if not leads:
+        return whole
+    apart = Transform(np.eye(3), (Pieces(b.xy, labels, np.linalg.inv(rigid.matrix) @ moves),))
+    joined = replace(prior, b=replace(b, xy=apart.apply(b.xy)), given=rigid, scale_known=True, start=rigid)
+    found = _register(joined, warp, rng)
+    return replace(found, transform=found.transform @ apart, lead=min(found.lead, *leads), prior=prior)
 
 
-def register(
-    a: Sites,
-    b: Sites,
-    prior: Prior,
-    *,
-    warp: bool,
-    confirms: Callable[[Transform], bool],
-    rng: np.random.Generator,
-) -> Registration:
-    """Find the transform of `b` onto `a`. `confirms` is an independent test for a pose with too little evidence."""
-    found, evidence = search_scales(a, b, prior, rng)
-    starts = [
-        start
-        for start, score in zip(found.poses, found.scores, strict=True)
-        if score >= 0.65 * found.scores[0]
-    ][:4]
-    guides = guides_of(prior, found.upright.scale)
-    scale = (guides or starts)[0].scale
-    coarse = _target(a, b, scale, 600, prior.landmarks, prior.on_grids)
-    fitted = sorted(
-        (fit_pose(coarse, start, steps=7) for start in guides or starts), key=coarse.information, reverse=True
-    )
-    fitted = [fit for fit in fitted if coarse.information(fit) >= 0.6 * coarse.information(fitted[0])]
-    best, rivals, ambiguous = fitted[0], fitted[1:], False
-    fine = _target(a, b, scale, np.inf, prior.landmarks, prior.on_grids)
-
-    weak, reprieve = evidence < pose.CHANCE, None
-    if weak and guides:
-        best, reprieve = guides[0], None if prior.landmarks is None else _BY_LANDMARKS
-    elif weak and confirms(starts[0]):
-        best, reprieve = starts[0], _BY_SPOTS
-    elif weak and not _plainly_alike(coarse, best, a, b):
-        has_pattern = found.scores[0] > 0
-        best = (
-            _break_ties(coarse, best, rivals, found.upright, prior)[0]
-            if has_pattern
-            else fit_outline(a.xy, b.xy, found.upright, turn=False)[0]
-        )
-    else:
-        reprieve = _BY_LIKENESS
-        if not guides:
-            best, ambiguous = _break_ties(coarse, best, rivals, found.upright, prior)
-        # The less expression can fix the pose, the more it must show to overrule outlines that coincide.
-        unsure = evidence < pose.SURE
-        proof = 6.5 if unsure else 3.3
-        placed = fit_pose(fine, best, steps=5)
-        outlined = None if guides else _by_outline(a, b, fine, placed, fitted, prior, proof, ambiguous)
-        if outlined:
-            ambiguous |= outlined.mirrored != best.mirrored
-        elif prior.free_scale:
-            settled = settle_scale(a, b, coarse, best, prior)
-            if settled is not best:
-                placed = fit_pose(
-                    fine, settled, free_scale=not np.isclose(settled.scale, [prior.given.scale, 1.0]).any()
-                )
-        best = outlined or placed
-        if warp and not (outlined and unsure):
-            best = _bend(a, b, fine, best, prior.landmarks, unlikely=outlined is not None)
-    unguided = fit_pose(coarse, starts[0]) if guides else best
-    rescaled = not np.isclose(best.scale, prior.given.scale, rtol=1e-6, atol=0)
-    guided = prior.landmarks is not None
-    return Registration(
-        best, rivals, evidence, ambiguous, rescaled, guided, reprieve, coarse.information(unguided), coarse
-    )
-
-
-def refine(a: Sites, b: Sites, start: Transform, *, warp: bool, on_grids: bool) -> tuple[Transform, float]:
-    """Improve a nearly right pose, without a search. Also returns the information shared per site."""
-    coarse, fine = (_target(a, b, start.scale, n_sites, None, on_grids) for n_sites in (600, np.inf))
-    best = fit_pose(fine, fit_pose(coarse, start), steps=5)
+def _register(prior: Prior, warp: bool, rng: int) -> Registration:
+    starts, evidence, p_value = _propose(prior, rng)
+    guides, trust = prior.guides(), float(np.clip(evidence - 2, 0.2, 1))
+    target = Target(prior.a, prior.b, (guides or starts)[0].scale)
+    searched = Contest(prior, Fitter(target, np.empty((2, 0, 2))), trust)
+    searched.enter_poses(starts, by_outline=True)
+    contest = searched
+    if guides:
+        contest = Contest(prior, Fitter(target, prior.landmarks), trust)
+        contest.enter_poses(guides, by_outline=False)
+    if len(prior.scales) > 1:
+        contest.enter_scales(contest.best.transform)
+    leader = contest.best
+    rivals = sorted(contest.others(leader, contest.candidates), key=contest.score, reverse=True)
     if warp:
-        best = _bend(a, b, fine, best, None)
-    return best, coarse.agreement(best)
-
-
-def smoothing(a: Sites, b: Sites, scale: float, on_grids: bool) -> float:
-    """The narrowest kernel that leaves no holes between sites, in the first slice's units."""
-    return max(a.pitch, b.pitch * scale) * (0.75 if on_grids else 1.2)
-
-
-def _target(
-    a: Sites, b: Sites, scale: float, n_sites: float, landmarks: np.ndarray | None, on_grids: bool
-) -> Target:
-    width = max(smoothing(a, b, scale, on_grids), np.sqrt(min(a.area, b.area * scale**2) / n_sites))
-    return Target.of(a, b, scale, width, landmarks)
-
-
-def _bend(
-    a: Sites,
-    b: Sites,
-    fine: Target,
-    rigid: Transform,
-    landmarks: np.ndarray | None,
-    *,
-    unlikely: bool = False,
-) -> Transform:
-    if fine.compare(rigid).cover.mean() < 0.78:
-        # An edge that cuts across the other slice is smoothed from one side only, which would make layers slide.
-        wide, fine = (Target.of(a, b, rigid.scale, times * fine.width, landmarks, 0.6) for times in (2, 1))
-        return fit_warp(wide, fine, fit_pose(wide, rigid), cropped=True)
-    return fit_warp(Target.of(a, b, rigid.scale, 2 * fine.width, landmarks), fine, rigid, unlikely=unlikely)
-
-
-def _plainly_alike(target: Target, fitted: Transform, a: Sites, b: Sites) -> bool:
-    """Whether some pattern correlates over most of both slices, and far better than smoothed noise can."""
-    comparison = target.compare(fitted)
-    area_b = b.area * fitted.scale**2
-    shared = area_b * comparison.cover.mean()
-    if shared < 0.6 * max(a.area, area_b):
-        return False
-    return bool(
-        -np.log1p(-(comparison.directions()[1].max() ** 2)) > max(2.2, 45 * target.width / np.sqrt(shared))
+        close = rivals and contest.lead(leader, []) < 2 * _LEAD
+        for candidate in [leader, *rivals[: bool(close)]]:
+            contest.enter_warps(candidate)
+    best = contest.best
+    transform, cover = contest.finish(best), best.prediction.cover + 1e-9
+    area_b = prior.b.area * transform.scale**2
+    return Registration(
+        transform=transform,
+        rivals=[rival.transform for rival in rivals],
+        evidence=evidence,
+        p_value=p_value,
+        lead=contest.lead(best, searched.candidates if guides else []),
+        overlap=float(2 * area_b * cover.mean() / (prior.a.area + area_b)),
+        strain=_strain(target.xy, transform, cover),
+        prior=prior,
+        prediction=best.prediction,
     )
 
 
-def _apart(target: Target, one: Transform, other: Transform) -> bool:
-    """Whether two poses are different answers rather than one answer twice."""
-    gap = np.linalg.norm(one.apply(target.xy) - other.apply(target.xy), axis=1).mean()
-    return bool(
-        one.mirrored != other.mirrored or gap > 0.15 * one.scale * np.linalg.norm(target.xy.std(axis=0))
-    )
+def refine(prior: Prior, start: Transform, *, warp: bool) -> tuple[Transform, Prediction]:
+    """Improve a nearly right pose, without a search."""
+    apart = Transform(np.eye(3), start.warps)
+    prior = replace(prior, b=replace(prior.b, xy=apart.apply(prior.b.xy)))
+    contest = Contest(prior, Fitter(Target(prior.a, prior.b, start.scale), prior.landmarks), 1.0)
+    contest.enter_poses([Transform(start.matrix)], by_outline=False)
+    if warp:
+        contest.enter_warps(contest.best)
+    return contest.finish(contest.best) @ apart, contest.best.prediction
 
 
-def _break_ties(
-    target: Target, best: Transform, rivals: list[Transform], upright: Transform, prior: Prior
-) -> tuple[Transform, bool]:
-    """Among poses that fit about equally, prefer the given orientation, and failing that the given side up."""
+class Contest:
+    """Candidate transforms of one pair, and the best of them so far."""
 
-    def ties(rival: Transform, proof: float) -> bool:
-        close = _apart(target, best, rival) and target.information(rival) > _TIE * target.information(best)
-        return close and target.improvement(rival.apply(target.xy), best.apply(target.xy)) < proof
+    def __init__(self, prior: Prior, fitter: Fitter, trust: float) -> None:
+        self.prior, self.fitter, self.target, self.trust = prior, fitter, fitter.target, trust
+        self.candidates: list[Candidate] = []
 
-    kept = fit_pose(target, upright, steps=7)
-    if ties(kept, 3.0) and abs((kept @ upright.inverse()).angle) < 20:
-        return kept, True
-    tied = [best, *(rival for rival in rivals if ties(rival, 2.0))]
-    if _apart(target, best, kept) or len(tied) == 1:
-        best = min(tied, key=lambda fit: fit.mirrored != prior.given.mirrored)
-    return best, len(tied) > 1
+    @property
+    def best(self) -> Candidate:
+        return max(self.candidates, key=self.score)
+
+    def score(self, candidate: Candidate) -> float:
+        """The log prior, less half the squared shortfall of its answer, and less its own within that answer."""
+        top, champion = max(self.candidates, key=_gain), self._champion(candidate, self.candidates)
+        return (
+            candidate.log_prior - _shortfall(top, champion) - self.trust**2 * _shortfall(champion, candidate)
+        )
+
+    def others(self, chosen: Candidate, among: list[Candidate]) -> list[Candidate]:
+        """The candidates that are another answer than `chosen`."""
+        apart = _another_pose(self.prior, chosen.transform.scale)
+        far = [one for one in among if chosen.prediction.distance_from(one.prediction) > apart]
+        return far
+
+    def lead(self, chosen: Candidate, unguided: list[Candidate]) -> float:
+        """By how many standard errors the answer `chosen` leads every other one, on expression alone."""
+        rigid = [one for one in self.candidates if chosen.bending or not one.bending]  # like for like
+        champion, favourite = (self._champion(chosen, group).prediction for group in (rigid, self.candidates))
+        leads = [champion.lead_over(one.prediction) for one in self.others(chosen, rigid + unguided)]
+        if (
+            chosen.prediction.distance_from(favourite)
+            > _another_pose(self.prior, chosen.transform.scale) * 2 / 3
+        ):
+            leads.append(chosen.prediction.lead_over(favourite))
+        return min(leads, default=np.inf)
+
+    def _champion(self, candidate: Candidate, among: list[Candidate]) -> Candidate:
+        """The candidate with the highest gain among those that are the same answer."""
+        apart = _another_pose(self.prior, candidate.transform.scale)
+        ranked = sorted([candidate, *among], key=_gain, reverse=True)
+        return next(one for one in ranked if candidate.prediction.distance_from(one.prediction) <= apart)
+
+    def enter_poses(self, starts: list[Transform], *, by_outline: bool) -> None:
+        """Refine rigid poses. Each also enters as it came or, if `by_outline`, as moved to fit the outlines."""
+        fits: list[Transform] = []
+        sample = self.target.levels[len(self.target.levels) // 2]
+        for fit in spread(self.fitter.rough_pose, starts):
+            if all(
+                np.abs(fit.apply(sample) - other.apply(sample)).max() > self.target.width for other in fits
+            ):
+                fits.append(fit)
+        fits = spread(self.fitter.fine_pose, fits)
+        for fit in [*fits, *(map(self.prior.by_outline, fits) if by_outline else starts)]:
+            self._enter(fit)
+
+    def enter_scales(self, start: Transform) -> None:
+        """Let the scale go free, and then hold it at each likely one nearby."""
+        free = self.fitter.fine_pose(self.fitter.rough_pose(start, free_scale=True), free_scale=True)
+        self._enter(free)
+        middle = self.target.xy.mean(axis=0)
+        for growth in np.array(list(self.prior.scales)) / free.scale:
+            if abs(np.log(growth)) < 0.2:
+                held = free @ Transform.similarity(growth * np.eye(2), middle * (1 - growth))
+                self._enter(self.fitter.fine_pose(held))
+
+    def enter_warps(self, start: Candidate) -> None:
+        """Try ever softer warps, for as long as they predict held-out patches better."""
+        gain = _gain(start)
+        for stiffness, places, fit in self.fitter.held_out(start.transform, list(_STIFFNESSES)):
+            transform, prediction = self.fitter.transform(fit), self.target.predict(places)
+            if prediction.distance_from(start.prediction) < _RESOLUTION * self.target.width:
+                break
+            log_prior = start.log_prior + _STIFFNESSES[stiffness] - _FAINT_WARP * (1 - self.trust)
+            self.candidates.append(Candidate(transform, prediction, log_prior, (fit, stiffness)))
+            if gain > (gain := _gain(self.candidates[-1])):
+                break
+
+    def finish(self, candidate: Candidate) -> Transform:
+        """The candidate's transform, with any warp fitted to all patches."""
+        return self.fitter.warp(*candidate.bending) if candidate.bending else candidate.transform
+
+    def _enter(self, rigid: Transform) -> None:
+        prediction = self.target.predict(rigid.apply(self.target.xy))
+        self.candidates.append(Candidate(rigid, prediction, self.prior.log_density(rigid)))
 
 
-def _by_outline(
-    a: Sites,
-    b: Sites,
-    target: Target,
-    fitted: Transform,
-    rivals: list[Transform],
-    prior: Prior,
-    proof: float,
-    ambiguous: bool,
-) -> Transform | None:
-    """Where outlines coincide and expression does not object, they place a slice more surely than noisy genes."""
-    options = [fit_outline(a.xy, b.xy, start) for start in [fitted, *rivals]]
-    if ambiguous and not _apart(target, fitted, given := _shifted_like(prior.given, fitted, b.xy)):
-        options.insert(0, fit_outline(a.xy, b.xy, given, turn=False))
-    chosen, to_beat = None, _SAME_OUTLINE
-    for option, gap in options:
-        fits = gap < to_beat and target.information(option) > 0.7 * target.information(fitted)
-        if fits and target.improvement(option.apply(target.xy), fitted.apply(target.xy)) < proof:
-            chosen, to_beat = option, 0.7 * gap - 0.005
-    return chosen
+def _gain(candidate: Candidate) -> float:
+    return float(candidate.prediction.gains.sum())
 
 
-def _shifted_like(orientation: Transform, placed: Transform, xy: np.ndarray) -> Transform:
-    linear, middle = orientation.matrix[:2, :2] * placed.scale / orientation.scale, xy.mean(axis=0)
-    return Transform.similarity(linear, placed.apply(middle) - linear @ middle)
+def _shortfall(better: Candidate, worse: Candidate) -> float:
+    """z² / 2. Uneven gains inflate the standard error of a large shortfall, so it counts in proportion as well."""
+    z = better.prediction.lead_over(worse.prediction)
+    return z**2 / 2 * (abs(_gain(better)) + 1) / (max(_gain(worse), 0) + 1)
+
+
+def _another_pose(prior: Prior, scale: float) -> float:
+    return ANOTHER_POSE * np.sqrt(max(prior.a.area, prior.b.area * scale**2))
+
+
+def _strain(xy: np.ndarray, transform: Transform, cover: np.ndarray) -> float:
+    """How far the overlap is from its best rigid fit, as a share of its radius."""
+    moved = transform.apply(xy)
+    rigid = procrustes(xy, moved, cover, mirror=transform.mirrored, scale=transform.scale).apply(xy)
+    spread_out = cover @ (moved - np.average(moved, axis=0, weights=cover)) ** 2
+    return float(np.sqrt((cover @ (moved - rigid) ** 2).sum() / (spread_out.sum() + 1e-30)))
+
+
+def _propose(prior: Prior, rng: int) -> tuple[list[Transform], float, float]:
+    """Starting poses, best first, with the evidence for the best and its tail probability.
+
+    Where the likely scales disagree and none convinces, scales around that of equal area are searched as well.
+    """
+    mirrors = [False, True] if prior.mirror is None else [prior.mirror]
+    equal_area = np.sqrt(prior.a.area / prior.b.area)
+    searches: dict[float, pose.Search] = {}
+
+    def search(scales: list[float]) -> tuple[float, float]:
+        for scale in scales:
+            if all(abs(np.log(scale / tried)) > 0.1 for tried in searches):
+                given = Transform.similarity(np.eye(2) * scale / prior.given.scale) @ prior.given
+                searches[scale] = pose.search(prior.a, prior.b, given, mirrors, np.random.default_rng(rng))
+        # The surrogates get the same choice among scales. Their logs give a Student-t prediction interval.
+        chance = np.log(np.max([found.chance for found in searches.values()], axis=0))
+        best = max(max(found.evidence[0] for found in searches.values()), 1e-9)
+        t = (np.log(best) - chance.mean()) / (chance.std(ddof=1) * np.sqrt(1 + 1 / len(chance)) + 1e-9)
+        return float(best / np.exp(chance).mean()), float(special.stdtr(len(chance) - 1, -t))
+
+    likely = list(prior.scales)
+    evidence, p_value = search([scale for scale in likely if 0.1 < scale / equal_area < 10] or likely[-1:])
+    if np.ptp(np.log(likely)) > 0.2 and evidence < 2:
+        evidence, p_value = search([equal_area * 1.2**step for step in (0, -1, 1, -2, 2, -3, 3)])
+    found = [entry for one in searches.values() for entry in zip(one.evidence, one.poses, strict=True)]
+    leaders = [start for _, start in sorted(found, key=lambda entry: -entry[0])[: pose.N_POSES]]
+    expected = [searches[scale] for scale in likely if scale in searches]
+    return leaders + [start for one in expected for start in (one.poses[0], one.upright)], evidence, p_value
+
+
+def smoothing(a: Sites, b: Sites, scale: float, _: bool) -> float:
+    """For the centre, until it uses `pair.overlay`."""
+    return _smoothing(a, b, scale)

@@ -1,19 +1,20 @@
-"""Place a series of sections in shared frames, from alignments of pairs."""
+"""Place a series of sections in shared frames, by one fit to all the links between them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
-from stkit.registration.pair import PairAlignment
+from stkit._core import points
+from stkit.registration.pair import Link, PairAlignment
+from stkit.registration.register import ANOTHER_POSE
 from stkit.registration.transform import Transform, approximate
 
-Link = tuple[int, int]
-Refit = tuple[Transform, float]
+Ends = tuple[int, int]  # the numbers of two sections, in order
 
-_RANK = {"good": 0, "doubtful": 1, "no match": 2}
+_VOTES = {"good": 3, "doubtful": 1, "no match": -1}
+_BY_HAND = 100  # the votes of a link with landmarks
 _KEY_STRIDE = 24  # sections between key sections
 _KEY_GAP = 4  # a key section nearer than this adds nothing to the chain
 _MAX_WARPS = 3
@@ -23,108 +24,137 @@ _MAX_WARPS = 3
 class Series:
     """Every pair that was tried, and each section's transform into the frame of its stack's first section."""
 
-    pairs: dict[Link, PairAlignment]
-    used: set[Link]
+    pairs: dict[Ends, PairAlignment]
+    used: set[Ends]
     transforms: list[Transform]
     roots: list[int]
     notes: list[str]
 
 
 def place(
-    samples: list[np.ndarray],
-    align: Callable[[list[Link]], list[PairAlignment]],
-    refit: Callable[[list[tuple[Link, Transform]]], list[Refit]] | None,
+    xy: list[np.ndarray],
+    by_hand: set[Ends],
+    align: Callable[[list[Ends]], list[PairAlignment]],
+    refit: Callable[[dict[Ends, Transform]], list[Link]] | None,
 ) -> Series:
-    """Chain consecutive sections, bridge a damaged one, and tie each to a key section so that errors do not add up.
+    """Align consecutive sections, and those around any weak link; let the links vote; and fit all that agree.
 
-    `samples` holds some positions of each section. `align` and `refit` take batches of independent work; without
-    `refit`, transforms are only composed.
+    `align` and `refit` take batches of independent work. `refit` adds links to the next section but one and to a key
+    section, so that errors do not add up. Without it, the winning links are only composed.
     """
-    n = len(samples)
-    links = [(k, k + 1) for k in range(n - 1)]
-    pairs = dict(zip(links, align(links), strict=True))
-    rank = [_RANK[pair.verdict] for pair in pairs.values()]
-    bridges = [(k - 1, k + 1) for k in range(1, n - 1) if rank[k - 1] + rank[k] >= 2]
+    n = len(xy)
+    samples = [own[np.lexsort(own.T)[:: 1 + len(own) // 10_000]] for own in xy]
+    consecutive = list(pairwise(range(n)))
+    pairs = dict(zip(consecutive, align(consecutive), strict=True))
+    weak = {i for (i, j), pair in pairs.items() if pair.verdict != "good" and (i, j) not in by_hand}
+    bridges = [(k, k + 2) for k in range(n - 2) if {k, k + 1} & weak]
     pairs |= dict(zip(bridges, align(bridges), strict=True))
-    parents, roots = _forest(n, pairs)
-    used = {(min(child, parent), max(child, parent)) for child, parent in parents.items()}
+    votes = {ends: _BY_HAND if ends in by_hand else _VOTES[pair.verdict] for ends, pair in pairs.items()}
+    transforms, roots, used = _elect(samples, pairs, votes)
 
-    transforms = _chain(samples, pairs, parents, {})
-    skips: dict[Link, float] = {}
+    agreements = {ends: pair.agreement for ends, pair in pairs.items()}
     if refit:
-        keys = _key_sections(roots)
-        over = [(k - 1, k + 1) for k in range(1, n - 1) if {(k - 1, k), (k, k + 1)} <= used]
-        wanted = over + [(key, k) for k, key in keys.items()]
-        starts = [_relative(transforms[i], transforms[j], samples[j]) for i, j in wanted]
-        refits = dict(zip(wanted, refit(list(zip(wanted, starts, strict=True))), strict=True))
-        transforms = _chain(samples, pairs, parents, {k: (key, refits[key, k]) for k, key in keys.items()})
-        skips = {link: refits[link][1] for link in over}
-    return Series(
-        dict(sorted(pairs.items())), used, transforms, roots, _notes(pairs, skips, transforms, roots)
-    )
+        wanted = [ends for ends in _long_links(roots) if ends not in pairs]
+        starts = {(i, j): _rigid_between(transforms[i], transforms[j], samples[j]) for i, j in wanted}
+        links = {ends: Link(pairs[ends].transform, pairs[ends].agreement) for ends in sorted(used)}
+        for (i, j), found in zip(wanted, refit(starts), strict=True):
+            agreements[i, j] = found.agreement
+            if _same(found.transform, starts[i, j], samples[j]):
+                links[i, j] = found
+        for root in set(roots):
+            transforms = _fit(
+                samples, transforms, {e: k for e, k in links.items() if roots[e[0]] == root}, by_hand
+            )
+    return Series(dict(sorted(pairs.items())), used, transforms, roots, _notes(agreements, transforms, roots))
 
 
-def _forest(n: int, pairs: dict[Link, PairAlignment]) -> tuple[dict[int, int], list[int]]:
-    """Each section's parent, parents first, and its root. Better verdicts win, then nearer sections."""
-    graph = sparse.lil_matrix((n, n))
-    for (i, j), pair in pairs.items():
-        if pair.verdict != "no match":
-            graph[i, j] = 2 * _RANK[pair.verdict] + j - i
-    forest = csgraph.minimum_spanning_tree(graph)
-    parents: dict[int, int] = {}
-    roots = [-1] * n
-    for root in range(n):
-        if roots[root] < 0:
-            members, before = csgraph.breadth_first_order(forest, root, directed=False)
-            parents |= {int(member): int(before[member]) for member in members[1:]}
-            for member in members:
-                roots[member] = root
-    return parents, roots
+def _elect(
+    samples: list[np.ndarray], pairs: dict[Ends, PairAlignment], votes: dict[Ends, int]
+) -> tuple[list[Transform], list[int], set[Ends]]:
+    """Join stacks along the strongest links first. Returns the transforms, their roots and the links that won.
+
+    All the links between two stacks vote: for the relative pose that each implies or, if it is no match, against any.
+    """
+    transforms, roots, used = [Transform.similarity()] * len(samples), list(range(len(samples))), set()
+    ranked = sorted(pairs, key=lambda ends: (-votes[ends], ends[1] - ends[0], ends))
+    for first in ranked:
+        earlier, later = sorted(roots[k] for k in first)
+        between = [ends for ends in ranked if sorted(roots[k] for k in ends) == [earlier, later]]
+        if earlier == later or votes[first] < 0:
+            continue
+        moves = {}
+        for i, j in (ends for ends in between if votes[ends] > 0):
+            move = transforms[i] @ pairs[i, j].transform @ transforms[j].inverse()
+            moves[i, j] = move if roots[j] == later else move.inverse()
+        sample = samples[later]
+        camps = [[ends for ends in moves if _same(moves[ends], move, sample)] for move in moves.values()]
+        winners = max(camps, key=lambda camp: sum(votes[ends] for ends in camp))
+        if sum(votes[ends] for ends in between if ends in winners or votes[ends] < 0) < 0:
+            continue
+        used.update(winners)
+        for k in np.flatnonzero(np.array(roots) == later):
+            placed, roots[k] = moves[winners[0]] @ transforms[k], earlier
+            if len(placed.warps) > _MAX_WARPS:
+                placed = approximate(samples[k], placed.apply(samples[k]), like=placed, warp=placed.warped)
+            transforms[k] = placed
+    return transforms, roots, used
 
 
-def _key_sections(roots: list[int]) -> dict[int, int]:
-    keys = {}
+def _same(one: Transform, other: Transform, sample: np.ndarray) -> bool:
+    """Whether two transforms are one answer."""
+    here, there = (move.apply(sample[:: 1 + len(sample) // 100]) for move in (one, other))
+    return bool(np.linalg.norm(here - there, axis=1).mean() <= ANOTHER_POSE * np.ptp(here, axis=0).max())
+
+
+def _long_links(roots: list[int]) -> list[Ends]:
+    links = []
     for root in sorted(set(roots)):
         members = [k for k, own in enumerate(roots) if own == root]
-        for position, k in enumerate(members[_KEY_GAP:]):
-            keys[k] = members[position // _KEY_STRIDE * _KEY_STRIDE]
-    return keys
+        links += list(zip(members, members[2:], strict=False))
+        links += [(members[n // _KEY_STRIDE * _KEY_STRIDE], k) for n, k in enumerate(members[_KEY_GAP:])]
+    return links
 
 
-def _relative(first: Transform, second: Transform, sample: np.ndarray) -> Transform:
+def _rigid_between(first: Transform, second: Transform, sample: np.ndarray) -> Transform:
     between = first.inverse() @ second
+    sample = sample if between.n_pieces > 1 else sample[:: 1 + len(sample) // 300]
     return approximate(sample, between.apply(sample), like=between, warp=False)
 
 
-def _chain(
-    samples: list[np.ndarray],
-    pairs: dict[Link, PairAlignment],
-    parents: dict[int, int],
-    keys: dict[int, tuple[int, Refit]],
+def _fit(
+    samples: list[np.ndarray], transforms: list[Transform], links: dict[Ends, Link], by_hand: set[Ends]
 ) -> list[Transform]:
-    transforms = [Transform.similarity()] * len(samples)
-    for k, parent in parents.items():
-        pair = pairs[min(k, parent), max(k, parent)]
-        placed = transforms[parent] @ (pair.transform if parent < k else pair.transform.inverse())
-        if k in keys or len(placed.warps) > _MAX_WARPS:
-            goal, bent = placed.apply(samples[k]), bool(placed.warps)
-            if k in keys:
-                key, (direct, agreement) = keys[k]
-                # The key section counts for less as the tissue changes away from it.
-                odds = 3 * min(agreement / (pair.agreement + 1e-9), 1.5) ** 6
-                goal += odds / (1 + odds) * ((transforms[key] @ direct).apply(samples[k]) - goal)
-                bent |= bool(direct.warps)
-            placed = approximate(samples[k], goal, like=placed, warp=bent)
-        transforms[k] = placed
-    return transforms
+    """Correct one stack's transforms by weighted least squares over its links, at each of some points of its frame."""
+    members = sorted({k for ends in links for k in ends})
+    if len(links) < max(len(members), 1):
+        return transforms
+    everywhere = np.vstack([transforms[k].apply(samples[k][:: 1 + len(samples[k]) // 1000]) for k in members])
+    knots = points.averager(points.group(everywhere, 300)) @ everywhere
+    own = {k: transforms[k].inverse().apply(knots) for k in members}
+    misfits = np.array(
+        [(transforms[i] @ link.transform).apply(own[j]) - knots for (i, j), link in links.items()]
+    )
+    incidence = np.array([[(k == j) - (k == i) for k in members[1:]] for i, j in links], float)
+    # Sections that agree less differ for real, which no alignment should undo: their links count for far less.
+    agreement = np.array([max(link.agreement, 1e-3) for link in links.values()])
+    weights = np.where([ends in by_hand for ends in links], _BY_HAND, (agreement / agreement.max()) ** 2)[
+        :, None
+    ]
+    corrections = np.linalg.lstsq(weights * incidence, weights * misfits.reshape(len(links), -1))[0]
+    warp = any(link.transform.warped for link in links.values())
+    fitted = list(transforms)
+    for k, correction in zip(members[1:], corrections, strict=True):
+        placed = transforms[k].apply(samples[k])
+        placed += points.kernel(knots, placed, 0.7 * points.pitch(knots), 6) @ correction.reshape(-1, 2)
+        fitted[k] = approximate(samples[k], placed, like=transforms[k], warp=warp)
+    return fitted
 
 
-def _notes(
-    pairs: dict[Link, PairAlignment], skips: dict[Link, float], transforms: list[Transform], roots: list[int]
-) -> list[str]:
-    def gain(skip: Link, link: Link) -> float:
+def _notes(agreements: dict[Ends, float], transforms: list[Transform], roots: list[int]) -> list[str]:
+    def gain(skip: Ends, link: Ends) -> float:
         """How much better two sections agree across a third than one of them does with it."""
-        return skips[skip] / (pairs[link].agreement + 1e-9) if skip in skips else 0.0
+        stacked = skip in agreements and len(set(roots[skip[0] : skip[1] + 1])) == 1
+        return agreements[skip] / max(agreements[link], 1e-9) if stacked else 0.0
 
     def swapped(k: int) -> bool:
         return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > 1.15

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.interpolate import BSpline
 
+from stkit._core.points import nearest, pieces
 from stkit.errors import InputError
 
 _NODES = 20
@@ -58,6 +59,14 @@ class Warp:
             shift = -shift
         return points + shift @ np.linalg.inv(self.to_lattice[:2, :2]).T
 
+    def inverse(self) -> "Warp":
+        """The warp that undoes this one."""
+        return replace(self, inverted=not self.inverted)
+
+    def seen_through(self, matrix: np.ndarray) -> "Warp":
+        """The same warp, for points that `matrix` has yet to move."""
+        return replace(self, to_lattice=self.to_lattice @ matrix)
+
     def _displacement(self, indices: np.ndarray) -> np.ndarray:
         inside = np.clip(indices, -2, np.add(self.controls.shape[1:], 1)).T
         return np.column_stack(
@@ -69,11 +78,34 @@ class Warp:
 
 
 @dataclass(frozen=True)
+class Pieces:
+    """A rigid move for each separate piece of tissue. A point moves with the piece of its nearest anchor."""
+
+    anchors: np.ndarray
+    labels: np.ndarray  # each anchor's piece
+    matrices: np.ndarray  # pieces × 3 × 3
+
+    def apply(self, points: np.ndarray) -> np.ndarray:
+        """Move n × 2 points."""
+        own = self.matrices[self.labels[nearest(self.anchors, np.nan_to_num(points))[1][:, 0]]]
+        return np.einsum("nij,nj->ni", own[:, :2, :2], points) + own[:, :2, 2]
+
+    def inverse(self) -> "Pieces":
+        """The moves that undo these."""
+        return Pieces(self.apply(self.anchors), self.labels, np.linalg.inv(self.matrices))
+
+    def seen_through(self, matrix: np.ndarray) -> "Pieces":
+        """The same moves, for points that `matrix` has yet to move."""
+        back = np.linalg.inv(matrix)
+        return Pieces(_affine(back, self.anchors), self.labels, back @ self.matrices @ matrix)
+
+
+@dataclass(frozen=True)
 class Transform:
-    """Smooth warps, in order, and then a rotation, mirror, scale and shift. `outer @ inner` composes."""
+    """Warps and moves of pieces, in order, and then a rotation, mirror, scale and shift. `outer @ inner` composes."""
 
     matrix: np.ndarray  # 3 × 3, homogeneous
-    warps: tuple[Warp, ...] = ()
+    warps: tuple[Warp | Pieces, ...] = ()
 
     @classmethod
     def similarity(cls, linear: np.ndarray | None = None, shift: np.ndarray | float = 0.0) -> "Transform":
@@ -93,17 +125,27 @@ class Transform:
 
     def inverse(self) -> "Transform":
         """The transform that undoes this one."""
-        undo = tuple(replace(warp, inverted=not warp.inverted) for warp in reversed(self.warps))
+        undo = tuple(warp.inverse() for warp in reversed(self.warps))
         return Transform(np.eye(3), undo) @ Transform(np.linalg.inv(self.matrix))
 
     def __matmul__(self, inner: "Transform") -> "Transform":
-        carried = tuple(replace(warp, to_lattice=warp.to_lattice @ inner.matrix) for warp in self.warps)
+        carried = tuple(warp.seen_through(inner.matrix) for warp in self.warps)
         return Transform(self.matrix @ inner.matrix, inner.warps + carried)
 
     @property
     def rigid(self) -> "Transform":
-        """This transform without its warps."""
-        return Transform(self.matrix)
+        """This transform without its smooth warps. It changes no shape or relative size."""
+        return Transform(self.matrix, tuple(stage for stage in self.warps if isinstance(stage, Pieces)))
+
+    @property
+    def warped(self) -> bool:
+        """Whether it holds a smooth warp."""
+        return any(isinstance(stage, Warp) for stage in self.warps)
+
+    @property
+    def n_pieces(self) -> int:
+        """How many pieces of tissue it moves separately."""
+        return max((len(stage.matrices) for stage in self.warps if isinstance(stage, Pieces)), default=1)
 
     @property
     def mirrored(self) -> bool:
@@ -130,8 +172,10 @@ class Transform:
     @classmethod
     def from_arrays(cls, stored: Mapping[str, Any]) -> "Transform":
         """Undo `to_arrays`."""
-        warps = stored["warps"]
-        return cls(stored["matrix"], tuple(Warp(**warps[str(n)]) for n in range(len(warps))))
+        stages = [stored["warps"][str(n)] for n in range(len(stored["warps"]))]
+        return cls(
+            stored["matrix"], tuple((Pieces if "anchors" in parts else Warp)(**parts) for parts in stages)
+        )
 
 
 @dataclass(frozen=True)
@@ -176,16 +220,19 @@ class Lattice:
 
 
 def approximate(source: np.ndarray, target: np.ndarray, *, like: Transform, warp: bool) -> Transform:
-    """One pose, with the scale and handedness of `like`, and at most one warp, that take `source` near `target`."""
+    """One pose, with the scale, handedness and pieces of `like`, and at most one warp, from `source` to `target`."""
     pose = procrustes(source, target, mirror=like.mirrored, scale=like.scale)
+    if like.n_pieces > 1 and (labels := pieces(source)).any():
+        goal = pose.inverse().apply(target)
+        moves = [procrustes(source[labels == k], goal[labels == k]).matrix for k in range(labels.max() + 1)]
+        pose = Transform(pose.matrix, (Pieces(source, labels, np.array(moves)),))
     if not warp:
         return pose
-    lattice = Lattice.around(source)
-    basis = lattice.basis(source).astype(np.float64)
-    left_over = pose.inverse().apply(target) - source
-    return pose @ lattice.warp(
-        np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over).T
-    )
+    placed = pose.apply(source[:: 1 + len(source) // 1500])
+    lattice = Lattice.around(placed)
+    basis, left_over = lattice.basis(placed).astype(np.float64), target[:: 1 + len(source) // 1500] - placed
+    weights = np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over)
+    return lattice.warp(weights.T) @ pose
 
 
 def procrustes(

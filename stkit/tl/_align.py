@@ -14,10 +14,11 @@ from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
 from tqdm.auto import tqdm
 
-from stkit import _access, keys
+from stkit import _access, keys, pp
+from stkit._core.rows import row_sums
 from stkit.errors import InputError
 from stkit.registration import pair, series
-from stkit.registration.pair import CostName, PairAlignment, Settings
+from stkit.registration.pair import CostName, Link, PairAlignment
 from stkit.registration.transform import Transform, procrustes
 from stkit.tl._align_pair import Inputs, check_landmarks, check_settings
 
@@ -26,8 +27,20 @@ logger = logging.getLogger(__name__)
 Runner = Callable[[Iterable[partial]], Iterable[Any]]
 Landmarks = dict[tuple[str, str], np.ndarray]
 
-_PAIR_COLUMNS = ("verdict", "reason", "overlap", "objective", "converged", "evidence", "agreement")
-_TRANSFORM_COLUMNS = ("mirrored", "scale", "angle")
+_PAIR_COLUMNS = (
+    "verdict",
+    "reason",
+    "overlap",
+    "objective",
+    "converged",
+    "evidence",
+    "p_value",
+    "lead",
+    "correlation",
+    "agreement",
+    "strain",
+)
+_TRANSFORM_COLUMNS = ("mirrored", "scale", "angle", "warped")
 _LANDMARK_COLUMNS = ["a", "b", "x_a", "y_a", "x_b", "y_b"]
 
 
@@ -77,7 +90,7 @@ def align(
     specimens = list(_access.specimens(adata, slice_key).values())
     links = [link for names in specimens for link in pairwise(names)]
     if not links:
-        logger.warning("Nothing is aligned: no specimen has two slices in obs[%r].", slice_key)
+        _explain_no_pairs(adata, len(rows), slice_key, spatial_key)
     earlier = partial(_earlier_landmarks, adata, key_added, links, rows, xy)
     marks = earlier() if landmarks is None else _read_landmarks(landmarks)
     if stray := set(marks) - set(links):
@@ -85,39 +98,42 @@ def align(
             f"Landmarks name {stray.pop()}. Name two consecutive slices of one specimen, in order."
         )
 
-    read = lru_cache(2)(lambda name: inputs.read(adata[_as_range(rows[name])], name, weights))
+    labels = inputs.labels(adata)
+    read = lru_cache(2)(lambda name: inputs.read(adata[_as_range(rows[name])], name, weights, labels))
     for name in reversed(rows):
         read(name)  # refuses bad input before any solver runs
     measured, panel = _access.panels(adata)
 
     def task(work: Callable[..., Any], a: str, b: str, **options: Any) -> partial:
         genes = measured[np.unique(panel[np.r_[rows[a], rows[b]]])].all(axis=0)
-        return partial(work, *inputs.comparable(read(a), read(b), [np.flatnonzero(genes)] * 2), **options)
+        return partial(
+            work, *inputs.comparable(read(a), read(b), [np.flatnonzero(genes)] * 2), settings, **options
+        )
 
     def run(tasks: Iterable[partial], total: int, title: str) -> list[Any]:
         results = (runner or partial(map, lambda work: work()))(tasks)
         return list(tqdm(results, title, total, leave=False, unit="pair", delay=0.5, disable=None))
 
     def place(names: list[str]) -> series.Series:
-        def align_links(links: list[series.Link]) -> list[PairAlignment]:
-            named = [(names[i], names[j]) for i, j in links]
-            tasks = (task(pair.align, *link, settings=settings, landmarks=marks.get(link)) for link in named)
-            return run(tasks, len(links), "Aligning")
-
-        def refit_links(links: list[tuple[series.Link, Transform]]) -> list[series.Refit]:
-            tasks = (
-                task(pair.link, names[i], names[j], start=start, warp=settings.warp)
-                for (i, j), start in links
+        def align_pairs(wanted: list[series.Ends]) -> list[PairAlignment]:
+            named = [(names[i], names[j]) for i, j in wanted]
+            return run(
+                (task(pair.align, *ends, landmarks=marks.get(ends)) for ends in named), len(named), "Aligning"
             )
-            return [(fit.transform, fit.agreement) for fit in run(tasks, len(links), "Fitting the series")]
 
-        samples = [_sample(xy[rows[name]]) for name in names]
-        free = settings.overlap is None and not any(first in names for first, _ in marks)
-        return series.place(samples, align_links, refit_links if free else None)
+        def refit(starts: dict[series.Ends, Transform]) -> list[Link]:
+            tasks = (task(pair.link, names[i], names[j], start=start) for (i, j), start in starts.items())
+            return run(tasks, len(starts), "Fitting the series")
 
-    _write(adata, xy, rows, [(names, place(names)) for names in specimens], key_added)
+        by_hand = {(k, k + 1) for k, ends in enumerate(pairwise(names)) if ends in marks}
+        positions = [xy[rows[name]] for name in names]
+        return series.place(positions, by_hand, align_pairs, refit if settings.overlap is None else None)
+
+    _write(adata, xy, rows, [(names, place(names)) for names in specimens], marks, key_added)
     parameters = asdict(settings) | asdict(inputs) | {"weights": weights, "landmarks": len(marks)}
     parameters |= {name: parameters[name] or "auto" for name in ("overlap", "scale")}
+    if not isinstance(use_rep, str | None):
+        parameters["use_rep"] = list(use_rep)
     record = _access.record(adata)
     record[key_added]["parameters"] = parameters
     if marks:
@@ -153,6 +169,15 @@ def output_key(name: str, key: str) -> str:
     return name if key == keys.ALIGNMENT else f"{key}_{name}"
 
 
+def _explain_no_pairs(adata: AnnData, n_slices: int, slice_key: str, spatial_key: str) -> None:
+    if n_slices == 1 and (found := pp.sections(adata, spatial_key=spatial_key)) is not None:
+        raise InputError(
+            f"The data are one slice, but obs[{found.name!r}] marks several sections. "
+            f"Name that column with `slice_key`, or join the sections with stkit.io.combine."
+        )
+    logger.warning("Nothing is aligned: no specimen has two slices in obs[%r].", slice_key)
+
+
 def _as_range(rows: np.ndarray) -> Any:
     """Consecutive rows as a slice, which is much faster to read from a file."""
     return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
@@ -185,145 +210,84 @@ def _earlier_landmarks(
     return marks
 
 
-def _confidence_entries(plan: sparse.csr_matrix, confidence: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each matched row's confidence, with that row and one of its partners."""
-    matched = np.flatnonzero(plan.getnnz(axis=1))
-    return confidence[matched].astype(np.float32), matched, plan.indices[plan.indptr[matched]]
-
-
-Loader = Callable[[], AnnData]
-
-
-def align_loaded(
-    adata: AnnData,
-    loaders: Mapping[str, Loader],
-    settings: Settings,
-    inputs: Inputs,
-    run: Runner,
-    *,
-    landmarks: Mapping[tuple[str, str], Any] | None = None,
-    weights: str | None = None,
-    key: str = keys.ALIGNMENT,
-) -> None:
-    """`align`, where each task that `run` gets loads its own two slices. `adata` need not hold expression."""
-    rows = _access.slice_rows(adata, inputs.slice_key)
-    specimens = list(_access.specimens(adata, inputs.slice_key).values())
-    marks = {link: check_landmarks(places) for link, places in (landmarks or {}).items()}
-    if stray := set(marks) - {link for names in specimens for link in pairwise(names)}:
-        raise InputError(
-            f"Landmarks name {stray.pop()}. Name two consecutive slices of one specimen, in order."
-        )
-    xy = _access.positions(adata, inputs.spatial_key, inputs.slice_key)
-
-    def place(names: list[str]) -> series.Series:
-        def task(work: Callable[..., Any], link: series.Link, **options: Any) -> partial:
-            sides = tuple((names[k], loaders[names[k]]) for k in link)
-            return partial(_on_pair, work, sides, inputs, weights, **options)
-
-        def align_links(links: list[series.Link]) -> list[PairAlignment]:
-            return run(
-                [
-                    task(pair.align, (i, j), settings=settings, landmarks=marks.get((names[i], names[j])))
-                    for i, j in links
-                ]
-            )
-
-        def refit_links(links: list[tuple[series.Link, Transform]]) -> list[series.Refit]:
-            return run([task(pair.refit, link, start=start, warp=settings.warp) for link, start in links])
-
-        samples = [_sample(xy[rows[name]]) for name in names]
-        free = settings.overlap is None and not any(first in names for first, _ in marks)
-        return series.place(samples, align_links, refit_links if free else None)
-
-    _write(adata, xy, rows, [(names, place(names)) for names in specimens], key)
-    parameters = asdict(settings) | asdict(inputs) | {"weights": weights, "landmarks": len(marks)}
-    _access.record(adata)[key]["parameters"] = parameters | {
-        name: parameters[name] or "auto" for name in ("overlap", "scale")
-    }
-
-
-def _on_pair(
-    work: Callable[..., Any],
-    sides: tuple[tuple[str, Loader], ...],
-    inputs: Inputs,
-    weights: str | None,
-    **options: Any,
-) -> Any:
-    (name_a, load_a), (name_b, load_b) = sides
-    return work(*inputs.read_pair((load_a(), load_b()), (name_a, name_b), (weights, weights)), **options)
-
-
-def _sample(xy: np.ndarray) -> np.ndarray:
-    return xy[np.lexsort(xy.T)[:: 1 + len(xy) // 1500]]
-
-
 def _write(
     adata: AnnData,
     xy: np.ndarray,
     rows: dict[str, np.ndarray],
     placed: list[tuple[list[str], series.Series]],
+    marks: Landmarks,
     key: str,
 ) -> None:
-    n = adata.n_obs
-    aligned, rigid = np.empty((n, 2)), np.empty((n, 2))
-    confidence, partners, stack = np.zeros(n), np.zeros(n), np.zeros(n, dtype=int)
-    blocks = [(np.empty(0), np.empty(0, dtype=int), np.empty(0, dtype=int))]
-    sureness = [(np.empty(0, np.float32), *blocks[0][1:])]
-    pairs, slices, moves, pair_moves = [], [], [], []
+    moves: dict[str, Transform] = {}
+    found: dict[tuple[str, str], PairAlignment] = {}
+    slices, pairs, stacked = [], [], []
     for names, result in placed:
-        for name, transform, root, note in zip(
-            names, result.transforms, result.roots, result.notes, strict=True
-        ):
-            aligned[rows[name]], rigid[rows[name]] = (
-                transform.apply(xy[rows[name]]),
-                transform.rigid.apply(xy[rows[name]]),
-            )
-            stack[rows[name]] = list(rows).index(names[root])
-            slices.append({"slice": name, "stack": names[root], "note": note})
-            moves.append(transform)
+        for name, move, root, note in zip(names, result.transforms, result.roots, result.notes, strict=True):
+            moves[name] = move
+            slices.append({"slice": name, "stack": names[root], "note": note, "pieces": move.n_pieces})
             if note:
                 logger.warning("Slice %r: %s", name, note)
-        for (i, j), found in result.pairs.items():
+        for (i, j), one in result.pairs.items():
+            a, b, is_used = names[i], names[j], (i, j) in result.used
+            found[a, b] = one
+            stacked += [(a, b)] * is_used
+            row = {column: getattr(one, column) for column in _PAIR_COLUMNS}
+            row |= {column: getattr(one.transform, column) for column in _TRANSFORM_COLUMNS}
+            if not is_used and one.verdict != "no match":
+                row["reason"] += " The links around it outvoted this pose."
             pairs.append(
-                {
-                    "a": names[i],
-                    "b": names[j],
-                    "stacked": (i, j) in result.used,
-                    "warped": bool(found.transform.warps),
-                }
-                | {column: getattr(found, column) for column in _PAIR_COLUMNS}
-                | {column: getattr(found.transform, column) for column in _TRANSFORM_COLUMNS}
+                {"a": a, "b": b, "stacked": is_used, "landmarks": len(marks.get((a, b), [[]])[0])} | row
             )
-            pair_moves.append(found.transform)
-            if found.verdict != "good":
-                logger.warning("Slices %r and %r: %s. %s", names[i], names[j], found.verdict, found.reason)
-            if found.verdict != "no match":
-                in_a, in_b, moved = rows[names[i]], rows[names[j]], found.plan.tocoo()
-                blocks.append((moved.data, in_a[moved.row], in_b[moved.col]))
-                for plan, sure, own, other in (
-                    (found.plan, found.confidence_a, in_a, in_b),
-                    (found.plan.T.tocsr(), found.confidence_b, in_b, in_a),
-                ):
-                    values, spots, partner = _confidence_entries(plan, sure)
-                    sureness.append((values, own[spots], other[partner]))
-                    confidence[own] += sure
-                    partners[own[spots]] += 1
+            if one.verdict != "good" and j == i + 1:
+                logger.warning("Slices %r and %r: %s. %s", a, b, one.verdict, row["reason"])
 
-    for name, entries in ((key, blocks), (f"{key}_confidence", sureness)):
-        values, in_a, in_b = map(np.concatenate, zip(*entries, strict=True))
-        adata.obsp[name] = sparse.csr_matrix((values, (in_a, in_b)), shape=(n, n))
-    prefix = "" if key == keys.ALIGNMENT else f"{key}_"
-    adata.obsm[prefix + keys.ALIGNED], adata.obsm[prefix + keys.RIGID] = aligned, rigid
-    adata.obs[f"{key}_confidence"] = confidence / np.maximum(partners, 1)
-    adata.obs[f"{key}_matched"] = partners > 0
-    adata.obs[prefix + keys.STACK] = pd.Categorical.from_codes(stack, list(rows)).remove_unused_categories()
-    table = pd.DataFrame(pairs, columns=["a", "b", *_PAIR_COLUMNS, "stacked", *_TRANSFORM_COLUMNS, "warped"])
+    _write_plans(adata, rows, {ends: found[ends] for ends in stacked}, key)
+    aligned, rigid, stack = np.empty_like(xy), np.empty_like(xy), np.empty(len(xy), int)
+    for row in slices:
+        own, move = rows[row["slice"]], moves[row["slice"]]
+        aligned[own], rigid[own] = move.apply(xy[own]), move.rigid.apply(xy[own])
+        stack[own] = list(rows).index(row["stack"])
+    adata.obsm[output_key(keys.ALIGNED, key)], adata.obsm[output_key(keys.RIGID, key)] = aligned, rigid
+    adata.obs[output_key(keys.STACK, key)] = pd.Categorical.from_codes(
+        stack, list(rows)
+    ).remove_unused_categories()
+    table = pd.DataFrame(
+        pairs, columns=["a", "b", *_PAIR_COLUMNS, "stacked", *_TRANSFORM_COLUMNS, "landmarks"]
+    )
     _access.record(adata)[key] = {
         "pairs": table if pairs else table.astype("category"),
         "slices": pd.DataFrame(slices),
-        "transforms": {str(number): move.to_arrays() for number, move in enumerate(moves)},
-        "pair_transforms": {str(number): move.to_arrays() for number, move in enumerate(pair_moves)},
+        "transforms": {str(number): move.to_arrays() for number, move in enumerate(moves.values())},
+        "pair_transforms": {
+            str(number): one.transform.to_arrays() for number, one in enumerate(found.values())
+        },
     }
+
+
+def _write_plans(
+    adata: AnnData, rows: dict[str, np.ndarray], found: dict[tuple[str, str], PairAlignment], key: str
+) -> None:
+    """Each pair's plan, and its spots' confidence: in the spot's row, at the column of one of its partners."""
+    nothing = np.empty(0, np.float32), np.empty(0, int), np.empty(0, int)
+    plans, confidences = [nothing], [nothing]
+    for (a, b), one in found.items():
+        entries = one.plan.tocoo()
+        plans.append((entries.data, rows[a][entries.row], rows[b][entries.col]))
+        for plan, values, own, other in (
+            (one.plan, one.confidence_a, a, b),
+            (one.plan.T.tocsr(), one.confidence_b, b, a),
+        ):
+            matched = np.flatnonzero(plan.getnnz(axis=1))
+            partners = plan.indices[plan.indptr[matched]]
+            confidences.append(
+                (values[matched].astype(np.float32), rows[own][matched], rows[other][partners])
+            )
+    for name, blocks in ((key, plans), (f"{key}_confidence", confidences)):
+        values, *ends = map(np.concatenate, zip(*blocks, strict=True))
+        adata.obsp[name] = sparse.csr_matrix((values, tuple(ends)), shape=(adata.n_obs, adata.n_obs))
+    n_pairs = adata.obsp[f"{key}_confidence"].getnnz(axis=1)
+    adata.obs[f"{key}_confidence"] = row_sums(adata.obsp[f"{key}_confidence"]) / np.maximum(n_pairs, 1)
+    adata.obs[f"{key}_matched"] = n_pairs > 0
 
 
 def stored(adata: AnnData, key: str = keys.ALIGNMENT) -> dict[str, Any]:

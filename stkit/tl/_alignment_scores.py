@@ -2,39 +2,43 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from stkit import _access, keys, metrics
 from stkit._core import points
-from stkit._core.threads import spread
 from stkit.registration import pair
-from stkit.tl._align import pair_transforms, stored
-from stkit.tl._align_pair import Inputs
+from stkit.registration.transform import Transform
+from stkit.tl._align import pair_transforms, parameters_of, stored
+from stkit.tl._align_pair import Inputs, check_settings
 
 _SCORES = ["plan_accuracy", "overlap", "neighbour_agreement", "coverage", "ceiling"]
 _FULL_OVERLAP = {"α = 0": 0.0, "α = 1": 1.0, "PASTE": 0.1}
 
 
-def alignment_scores(adata: AnnData, label_key: str = keys.LABEL) -> pd.DataFrame:
-    """For each aligned pair that shares a label: plan accuracy, overlap, neighbour agreement, coverage and ceiling."""
-    moves = pair_transforms(adata)
+def alignment_scores(
+    adata: AnnData, label_key: str = keys.LABEL, *, key: str = keys.ALIGNMENT
+) -> pd.DataFrame:
+    """For each aligned pair that shares a label: plan accuracy, overlap, neighbour agreement, coverage and ceiling.
+
+    `key` is the `key_added` of the alignment.
+    """
+    moves = pair_transforms(adata, key=key)
     table = [
         {"a": a, "b": b}
         | _score(
-            adata.obsp[keys.ALIGNMENT][in_a][:, in_b],
+            adata.obsp[key][in_a][:, in_b],
             xy[in_a],
             moves[a, b].apply(xy[in_b]),
             labels[in_a],
             labels[in_b],
         )
-        for a, b, in_a, in_b, xy, labels in _labelled_pairs(adata, label_key)
+        for a, b, in_a, in_b, xy, labels in _labelled_pairs(adata, label_key, key)
     ]
     return pd.DataFrame(table, columns=["a", "b", *_SCORES])
 
@@ -43,49 +47,51 @@ def alignment_benchmark(
     adata: AnnData,
     label_key: str = keys.LABEL,
     *,
-    max_spots: int = 5_000,
+    max_spots: int = 1_000,
     max_pairs: int | None = None,
+    key: str = keys.ALIGNMENT,
     rng: int = 0,
 ) -> pd.DataFrame:
-    """`alignment_scores` for five methods, one row for each pair and method.
+    """`alignment_scores` for five methods on the same pairs and spots, one row for each pair and method.
 
-    "as given" matches each spot to the nearest without moving anything. "α = 0", "α = 1" and "PASTE" move all
-    mass rigidly, with this package's solver and pose search. "stkit" is the stored alignment. Apart from that
-    one, methods see a random sample of any slice above `max_spots`. Only the first `max_pairs` are scored.
+    "as given" matches each spot to the nearest without moving anything. "α = 0", "α = 1" and "PASTE" move all mass
+    rigidly, with this package's solver, from the stored pose. "stkit" matches the spots under the stored transform.
+    All see one even sample of any slice above `max_spots`; `spots` counts both slices' samples. Only the first
+    `max_pairs` are scored.
     """
-    parameters = stored(adata)["parameters"]
-    inputs = Inputs(
-        *(parameters.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key"))
+    given = parameters_of(adata, key)
+    inputs = Inputs(*(given.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key")))
+    options = (
+        given.get(name) for name in ("alpha", "cost", "use_rep", "overlap", "warp", "scale", "allow_mirror")
     )
-    random, moves, table = np.random.default_rng(rng), pair_transforms(adata), []
-    chosen = list(_labelled_pairs(adata, label_key))[:max_pairs]
-    for a, b, *sides, xy, labels in tqdm(chosen, "Benchmarking", delay=2, disable=None, leave=False):
-        in_a, in_b = (np.sort(random.permutation(spots)[:max_spots]) for spots in sides)
-        first, second = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (None, None))
-        known = labels[in_a], labels[in_b]
-        nearest = points.kernel(xy[in_b], xy[in_a], np.inf, 1) / len(in_a)
-        table.append({"a": a, "b": b, "method": "as given"} | _score(nearest, xy[in_a], xy[in_b], *known))
-        rigid = pair.Settings(
-            0.1, inputs.cost, 1.0, False, moves[a, b].scale, bool(parameters["allow_mirror"]), rng
-        )
-        results = spread(
-            partial(pair.align, first, second),
-            [replace(rigid, alpha=alpha) for alpha in _FULL_OVERLAP.values()],
-        )
-        for method, found in zip(_FULL_OVERLAP, results, strict=True):
-            table.append(
-                {"a": a, "b": b, "method": method}
-                | _score(found.plan, xy[in_a], found.transform.apply(xy[in_b]), *known)
-            )
-    table += alignment_scores(adata, label_key)[: len(chosen)].assign(method="stkit").to_dict("records")
-    order: dict[Any, int] = {link: number for number, link in enumerate(moves)}
-    return pd.DataFrame(
-        sorted(table, key=lambda row: order[row["a"], row["b"]]), columns=["a", "b", "method", *_SCORES]
-    )
+    ours = check_settings(*options, rng)
+    variants = {
+        name: replace(ours, alpha=alpha, overlap=1.0, warp=False) for name, alpha in _FULL_OVERLAP.items()
+    }
+    variants["stkit"] = ours
+    random, moves, table = np.random.default_rng(rng), pair_transforms(adata, key=key), []
+    chosen = list(_labelled_pairs(adata, label_key, key))[:max_pairs]
+    for a, b, *sides, xy, labels in tqdm(chosen, "Benchmarking", delay=0.5, disable=None, leave=False):
+        in_a, in_b = (own[_even_sample(xy[own], max_spots, random)] for own in sides)
+        slices = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (given.get("weights"),) * 2)
+        as_given = points.kernel(xy[in_b], xy[in_a], np.inf, 1) / len(in_a), Transform.similarity()
+        results = [as_given, *pair.rematch(*slices, moves[a, b], list(variants.values()))]
+        for method, (plan, move) in zip(["as given", *variants], results, strict=True):
+            scores = _score(plan, xy[in_a], move.apply(xy[in_b]), labels[in_a], labels[in_b])
+            table.append({"a": a, "b": b, "method": method, "spots": len(in_a) + len(in_b)} | scores)
+    return pd.DataFrame(table, columns=["a", "b", "method", *_SCORES, "spots"])
 
 
-def _labelled_pairs(adata: AnnData, label_key: str) -> Iterator[tuple[Any, ...]]:
-    record = stored(adata)
+def _even_sample(xy: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+    """At most `size` rows, spread evenly over the slice."""
+    if len(xy) <= size:
+        return np.arange(len(xy))
+    places = (np.arange(size) + random.random()) * (len(xy) / size)
+    return np.sort(points.spatial_order(xy)[places.astype(int)])
+
+
+def _labelled_pairs(adata: AnnData, label_key: str, key: str) -> Iterator[tuple[Any, ...]]:
+    record = stored(adata, key)
     slice_key, spatial_key = (record["parameters"][name] for name in ("slice_key", "spatial_key"))
     rows, xy = _access.slice_rows(adata, slice_key), _access.positions(adata, spatial_key, slice_key)
     labels = _access.lookup(adata.obs, label_key, "obs").to_numpy()

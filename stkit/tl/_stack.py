@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import ensure_aligned, transforms
+from stkit.tl._align import ensure_aligned, output_key, transforms
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,9 @@ def stack(
     *,
     z: Sequence[float] | Mapping[str, float] | None = None,
     um_per_unit: float | None = None,
-    warp: bool = True,
+    warp: bool = False,
     slice_key: str = keys.SLICE,
+    key: str = keys.ALIGNMENT,
     key_added: str = keys.SPATIAL_3D,
 ) -> None:
     """Write x, y and z to `obsm["spatial_3d"]`, aligning first if need be.
@@ -31,34 +32,39 @@ def stack(
     z
         Each slice's height in micrometres, in section order or by name. By default `obs["slice_z"]`.
     um_per_unit
-        Micrometres in one unit of the first slice's coordinates. By default `obs["um_per_unit"]`.
+        Micrometres in one unit of the first slice's coordinates, in place of `obs["um_per_unit"]`. It also serves
+        for the first slice of any other stack whose units are unknown.
     warp
-        Use the warped coordinates rather than the rigid ones.
+        Use the warped coordinates, which press every section into the first one's shape. The rigid ones keep sizes.
+    key
+        The `key_added` of the alignment to use.
 
     Notes
     -----
-    Without both heights and units, `uns["stkit"]["stack"]["to_scale"]` is false: distances that cross slices
-    then mean nothing.
+    Without both heights and units, or with `warp`, `uns["stkit"]["stack"]["to_scale"]` is false: do not
+    measure the stack then.
     """
     rows = _access.slice_rows(adata, slice_key)
     heights = _heights(adata, rows, z)
     if um_per_unit is not None and not 0 < um_per_unit < np.inf:
         raise InputError(f"um_per_unit is {um_per_unit}. It must be a positive number.")
-    ensure_aligned(adata, slice_key=slice_key)
-    moves = transforms(adata)
-    places = np.column_stack(
-        [_access.positions(adata, keys.ALIGNED if warp else keys.RIGID), np.zeros(adata.n_obs)]
-    )
+    ensure_aligned(adata, slice_key=slice_key, key=key)
+    moves = transforms(adata, key=key)
+    xy = _access.positions(adata, output_key(keys.ALIGNED if warp else keys.RIGID, key))
+    places = np.column_stack([xy, np.zeros(adata.n_obs)])
     has_heights = bool(np.isfinite(heights).all())
     for spots, height in zip(rows.values(), heights if has_heights else range(len(rows)), strict=True):
         places[spots, 2] = height
 
-    stacks = sorted(_access.slice_rows(adata, keys.STACK).items(), key=lambda item: -len(item[1]))
+    frames = adata.obs[output_key(keys.STACK, key)]
+    stacks = sorted(_access.slice_rows(adata, frames.name).items(), key=lambda item: -len(item[1]))
     factors = []
     for root, _ in stacks:
-        members = [name for name, spots in rows.items() if adata.obs[keys.STACK].iloc[spots[0]] == root]
+        members = [name for name, spots in rows.items() if frames.iloc[spots[0]] == root]
         known = [_access.um_per_unit(adata, rows[name][0]) / moves[name].scale for name in members]
-        factors.append(um_per_unit or next(filter(np.isfinite, known), np.nan))
+        given = (um_per_unit or np.nan) / moves[members[0]].scale
+        in_order = [given, *known] if members[0] == next(iter(rows)) else [*known, given]
+        factors.append(next(filter(np.isfinite, in_order), np.nan))
     has_units = bool(np.isfinite(factors).all())
     edge = None
     for (_, spots), factor in zip(stacks, factors, strict=True):
@@ -70,7 +76,9 @@ def stack(
 
     adata.obsm[key_added] = places
     _access.record(adata)["stack"] = {
-        "to_scale": has_heights and has_units,
+        "to_scale": has_heights and has_units and not (warp and any(move.warped for move in moves.values())),
+        "warped": bool(warp),
+        "alignment": key,
         "key": key_added,
         "has_z": has_heights,
         "has_units": has_units,

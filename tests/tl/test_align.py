@@ -216,7 +216,7 @@ def test_a_runner_gets_picklable_tasks_on_the_genes_that_both_slices_measured():
 
     def runner(tasks):
         for task in tasks:
-            widths.append({side.values.shape[1] for side in task.args})
+            widths.append({side.values.shape[1] for side in task.args[:2]})
             yield pickle.loads(pickle.dumps(task))()
 
     tl.align(adata, runner=runner)

@@ -44,6 +44,7 @@ def slices():
 def test_mirror_and_scale_are_found_and_reported(scale, cells):
     a, b = cases.simulated(n_spots=1500 if cells else 600, cells=cells, depth=600, posed=False)
     b = moved(b, 3, mirror=True, scale=scale, shift=400)[0]
+    b.obs["um_per_unit"] = np.nan
     pair = align_pair(a, b)
     assert pair.verdict == "good"
     assert pair.transform.mirrored
