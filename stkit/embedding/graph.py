@@ -38,7 +38,7 @@ def alpha_edges(xy: np.ndarray) -> np.ndarray:
     return np.stack(np.divmod(edge[keep], len(xy)))
 
 
-def spatial_graph(xy: np.ndarray, slices: list[np.ndarray]) -> sparse.csr_matrix:
+def alpha_graph(xy: np.ndarray, slices: list[np.ndarray]) -> sparse.csr_matrix:
     """Symmetric adjacency of every slice's alpha complex. No edge joins two slices."""
     start, end = np.hstack(spread(lambda rows: rows[alpha_edges(xy[rows])], slices))
     upper = sparse.csr_matrix((np.ones(len(start), np.float32), (start, end)), shape=(len(xy), len(xy)))

@@ -17,7 +17,7 @@ from stkit.domains.clustering import graph_clusters
 from stkit.embedding import losses
 from stkit.embedding.encoder import Batch, Network
 from stkit.embedding.encoding import Embedding
-from stkit.embedding.graph import communities, mutual_neighbours, spatial_graph
+from stkit.embedding.graph import alpha_graph, communities, mutual_neighbours
 from stkit.embedding.inputs import Inputs, slice_numbers
 from stkit.embedding.settings import Settings
 from stkit.embedding.views import Views, community_views, uniform_views
@@ -43,7 +43,7 @@ def choose_device(name: str) -> str:
 @one_torch_thread()
 def train(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
     """Find communities, with the first stage if asked, and train the encoder on views that respect them."""
-    graph = spatial_graph(inputs.xy, inputs.slices)
+    graph = alpha_graph(inputs.xy, inputs.slices)
     views = uniform_views(graph, len(inputs.slices), inputs.features.shape[1])
     if settings.communities != "none":
         points = inputs.guide

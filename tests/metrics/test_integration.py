@@ -60,3 +60,15 @@ def test_unlabelled_spots_count_only_towards_mixing(points):
         "ARI": 1,
         "NMI": 1,
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_agreement_matches_scikit_learn(seed):
+    from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(rng.integers(1, 5), size=rng.choice([1, 3, 200]))
+    clusters = labels * rng.integers(3) + rng.integers(rng.integers(1, 4), size=len(labels))
+    expected = adjusted_rand_score(labels, clusters), normalized_mutual_info_score(labels, clusters)
+    assert tuple(integration.agreement(labels, clusters).values()) == pytest.approx(expected, abs=1e-9)

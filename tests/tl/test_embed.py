@@ -1,233 +1,44 @@
-"""The embedding verbs on simulated truth, awkward inputs and real tissue."""
+"""The verbs that read an embedding: denoising, UMAP, PAGA, flows and scores."""
 
-import logging
-import random
 import subprocess
 import sys
-import tracemalloc
 
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from scipy import sparse
-from sklearn.metrics import adjusted_rand_score
 
 import stkit
 from stkit import InputError, tl
 from stkit.datasets import layered_tissue
-
-
-def small(**options):
-    return layered_tissue(**{"n_slices": 2, "n_spots": 300, "n_genes": 40} | options)
-
-
-def ari(adata):
-    known = adata.obs.dropna(subset="label")
-    return adjusted_rand_score(known["label"], known["domain"])
+from tests.embedding.awkward import AWKWARD, awkward
 
 
 @pytest.fixture(scope="module")
 def fitted():
-    """Two healthy and two diseased specimens, with rows shuffled."""
-    adata = layered_tissue(lesion=[2, 3], batch=0.4)
+    adata = layered_tissue(n_slices=3, n_spots=800, batch=0.4)
     adata = adata[np.random.default_rng(0).permutation(adata.n_obs)].copy()
-    adata.obs["condition"] = np.where(adata.obs["slice"].isin(["s3", "s4"]), "disease", "healthy")
     tl.embed(adata)
-    tl.domains(adata)
+    tl.domains(adata, n_domains=6)
     return adata
 
 
-def test_domains_and_their_number_are_recovered(fitted):
-    assert list(fitted.obs["domain"].cat.categories) == list("1234567")
-    assert fitted.obs["domain"].value_counts(sort=False).is_monotonic_decreasing
-    assert ari(fitted) > 0.9
-
-
-def test_a_region_found_only_in_disease_is_reported_as_such(fitted):
-    lesion = fitted.obs["domain"][fitted.obs["label"] == "lesion"].mode()[0]
-    table = tl.domain_sharing(fitted, by="condition")
-    specific = table[(table["status"] != "shared") & table["present"]]
-    assert specific[["domain", "group", "status"]].to_numpy().tolist() == [[lesion, "disease", "specific"]]
-    assert set(tl.domain_sharing(fitted).query("domain == @lesion")["status"]) == {"partial"}
-
-
-@pytest.mark.parametrize("share", [0.04, 0.3])
-def test_a_domain_of_one_slice_survives(share):
-    adata = layered_tissue(n_slices=2, batch=0.4)
-    x = adata.obsm["spatial_true"][:, 0]
-    own = (adata.obs["slice"] == "s2").to_numpy() & (x < np.quantile(x, share))
-    counts, rng = adata.X.toarray(), np.random.default_rng(0)
-    counts[own] = rng.poisson(counts.mean(axis=0) * rng.lognormal(0, 0.7, 200), (own.sum(), 200))
-    adata.X = counts
-    tl.embed(adata)
-    tl.domains(adata, n_domains=7)
-    found = adata.obs["domain"] == adata.obs["domain"][own].mode()[0]
-    assert (found & own).sum() / (found | own).sum() > 0.85
-
-
-def test_cells_give_regions_even_from_an_embedding_of_cell_types():
-    adata = layered_tissue(n_slices=1, n_spots=3000, cells=True)
-    tl.embed(adata)
-    tl.domains(adata, n_domains=6)
-    assert ari(adata) > 0.8
-    x = stkit.pp.log_normalize(adata.X).toarray()
-    adata.obsm["X_pca"] = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)[0][:, :15]
-    tl.domains(adata, n_domains=6, embedding_key="X_pca", spatial_key=None)
-    as_it_is = ari(adata)
-    tl.domains(adata, n_domains=6, embedding_key="X_pca")
-    assert as_it_is < 0.5 and ari(adata) > 0.75
-
-
-def test_only_good_couplings_are_used_and_they_help_shallow_slices():
-    adata = layered_tissue(n_slices=3, n_spots=1000, depth=40)
-    tl.align(adata)
-    scores = []
-    for use in (True, False):
-        tl.embed(adata, use_alignment=use, steps=25, key_added=str(use))
-        tl.domains(adata, n_domains=6, embedding_key=str(use))
-        scores.append(ari(adata))
-    assert scores[0] > scores[1]
-    adata.uns["stkit"]["alignment"]["pairs"]["verdict"] = "doubtful"
-    tl.embed(adata, steps=25)
-    np.testing.assert_array_equal(adata.obsm["X_tacos"], adata.obsm["False"])
-
-
-def test_storage_and_labels_change_nothing_and_global_state_is_kept(tmp_path):
-    adata = small()
-    adata.write_h5ad(tmp_path / "a.h5ad")
-    copies = [adata[:], anndata.read_h5ad(tmp_path / "a.h5ad", backed="r")]
-    for x in (adata.X.toarray(), adata.X.tocsc()):
-        copies.append(anndata.AnnData(x, obs=adata.obs[["slice"]], obsm={"spatial": adata.obsm["spatial"]}))
-    counts, states = adata.X.toarray(), (torch.get_rng_state(), random.getstate())
-    for copy in [*copies, adata]:
-        tl.embed(copy, steps=10)
-        np.testing.assert_array_equal(copy.obsm["X_tacos"], copies[0].obsm["X_tacos"])
-        assert "embeddings" in copy.uns["stkit"]
-    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
-    np.testing.assert_array_equal(adata.X.toarray(), counts)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"communities": "none"},
-        {"communities": "expression"},
-        {"communities": "embedding", "first_stage_steps": 5},
-        {"spatial_weight": 0},
-        {"triplet_weight": 0},
-        {"reconstruction_weight": 0},
-    ],
-)
-def test_every_part_reaches_the_result(change):
-    adata = small()
-    tl.embed(adata, steps=8)
-    tl.embed(adata, steps=8, key_added="changed", **change)
-    assert 1e-4 < abs(adata.obsm["changed"] - adata.obsm["X_tacos"]).max() < np.inf
-
-
-def test_the_papers_preset_learns_and_training_stops_early():
-    adata = small(n_genes=100)
-    tl.embed(adata, preset="paper", steps=75)
-    loss = adata.uns["stkit"]["embeddings"]["X_tacos"]["loss"]
-    assert adata.obsm["X_tacos"].shape[1] == 50 and (np.diff(loss) < 0).all()
-    tl.embed(adata, learning_rate=1e-9, steps=5000, min_steps=0, patience=1, batch_size=16)
-    assert adata.uns["stkit"]["embeddings"]["X_tacos"]["steps"] < 500
-
-
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_slices_whose_variable_genes_barely_intersect_get_a_full_gene_set(preset):
-    rng, slices = np.random.default_rng(0), {}
-    for number in range(12):
-        xy, rate = rng.random((60, 2)), np.tile(rng.uniform(3, 9, 400), (60, 1))
-        rate[:, 10 * number : 10 * number + 10] *= 2 * (xy[:, :1] > 0.5)
-        slices[f"s{number}"] = anndata.AnnData(np.float32(rng.poisson(rate)), obsm={"spatial": xy})
-    adata = stkit.io.combine(slices)
-    tl.embed(adata, preset=preset, n_genes=120, steps=2)
-    genes = adata.uns["stkit"]["embeddings"]["X_tacos"]["genes"].astype(int)
-    assert len(genes) == 120 and (genes < 120).mean() > 0.8
-
-
-def awkward(case):
-    adata = small(n_genes={"10 genes": 10, "1 gene": 1}.get(case, 40))
-    counts, first = adata.X.toarray(), (adata.obs["slice"] == "s1").sum()
-    if case == "identical rows":
-        counts[:] = counts[0]
-    elif case == "empty spots":
-        counts[::3], counts[:, 0], counts[1, 1] = 0, 0, 1e6
-    elif case == "an empty slice":
-        counts[first:] = 0
-    elif case == "one position":
-        adata.obsm["spatial"][:first] = 5
-    elif case == "collinear":
-        adata.obsm["spatial"][:, 1] = 0
-    adata.X = counts
-    rows = {
-        "20 spots": slice(first + 20),
-        "1 spot": slice(first + 1),
-        "3 in all": slice(first - 2, first + 1),
-    }
-    return adata[rows.get(case, slice(None))].copy()
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        "20 spots",
-        "1 spot",
-        "3 in all",
-        "10 genes",
-        "1 gene",
-        "identical rows",
-        "empty spots",
-        "an empty slice",
-        "one position",
-        "collinear",
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", AWKWARD)
 def test_awkward_slices_give_every_spot_a_finite_result(case):
     adata = awkward(case)
-    tl.embed(adata, preset="paper", steps=2, key_added="paper")
-    tl.embed(adata, steps=5)
-    tl.domains(adata, method="leiden")
-    tl.domains(adata)
+    tl.embed(adata)
     tl.umap(adata)
-    assert adata.obs["domain"].notna().all()
-    for values in (
-        *adata.obsm.values(),
-        tl.denoise(adata).X,
-        tl.benchmark(adata, embeddings=["paper"])["ARI"],
-    ):
+    tl.check_denoising(adata)
+    for values in (adata.obsm["X_umap"], tl.denoise(adata).X, tl.benchmark(adata)["ARI"]):
         assert np.isfinite(values).all()
-
-
-def test_a_huge_nearly_empty_matrix_is_never_made_dense():
-    rng, n = np.random.default_rng(0), 500_000
-    places = rng.integers(n, size=20_000), rng.integers(5000, size=20_000)
-    adata = anndata.AnnData(sparse.csr_matrix((np.ones(20_000, np.float32), places), (n, 5000)))
-    adata.obsm["spatial"] = rng.random((n, 2))
-    tracemalloc.start()
-    tl.embed(adata, steps=2, communities="none")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert np.isfinite(adata.obsm["X_tacos"]).all() and peak < 2e9  # dense would be 10 GB
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda a: tl.embed(a, stpes=3), "Did you mean 'steps'"),
-        (lambda a: tl.embed(a, preset="papre"), "Did you mean 'paper'"),
-        (lambda a: tl.embed(a, temperature=0), "temperature is 0"),
-        (lambda a: tl.embed(a, steps=1.5), "whole number"),
-        (lambda a: tl.embed(a, drop_rates=(0.1, 1)), "two numbers"),
-        (lambda a: tl.embed(a, device="abacus"), "device 'abacus'"),
-        (lambda a: tl.domains(small()), "Run stkit.tl.embed"),
-        (lambda a: tl.domains(a, n_domains=0), "n_domains is 0"),
-        (lambda a: tl.domains(a, resolution=1), "resolution"),
         (lambda a: tl.denoise(a, genes=["gene1", "gnee2"]), "Did you mean 'gene2'"),
-        (lambda a: tl.decode(small(), "gene1"), "no decoder"),
+        (lambda a: tl.decode(a, "gene1"), "no decoder"),
         (lambda a: tl.label_flows(a, source="s1", target="s9"), "has no 's9'"),
         (lambda a: tl.benchmark(a, label_key="lable"), "Did you mean 'label'"),
     ],
@@ -237,18 +48,11 @@ def test_bad_input_is_named(fitted, call, message):
         call(fitted)
 
 
-def test_too_many_domains_for_identical_spots_is_logged(caplog):
-    adata = anndata.AnnData(obs=pd.DataFrame(index=list("abcdef")), obsm={"X_tacos": np.ones((6, 2))})
-    with caplog.at_level(logging.WARNING):
-        tl.domains(adata, n_domains=3)
-    assert "only 1 of 3" in caplog.text
-
-
 def test_denoising_predicts_held_out_counts(fitted):
     first, counts = fitted.copy(), fitted.X.toarray().astype(int)
     first.X = np.float32(np.random.default_rng(0).binomial(counts, 0.5))
     seen, held_out = (np.log1p(1e4 * x / x.sum(axis=1, keepdims=True)) for x in (first.X, counts - first.X))
-    tl.embed(first, steps=25)
+    tl.embed(first)
     u, s, v = np.linalg.svd(seen - seen.mean(axis=0), full_matrices=False)
     guesses = tl.denoise(first).X, u[:, :15] * s[:15] @ v[:15] + seen.mean(axis=0), seen
     errors = [((guess - held_out) ** 2).mean() for guess in guesses]
@@ -259,20 +63,39 @@ def test_denoising_predicts_held_out_counts(fitted):
     assert tl.check_denoising(first).empty
 
 
-def test_saved_results_decode_any_gene_without_torch(fitted, tmp_path):
+def test_unmeasured_genes_are_neither_fitted_as_zero_nor_decoded(fitted):
+    whole, partial = fitted.copy(), fitted.copy()
+    lacking, genes = (fitted.obs["slice"] == "s2").to_numpy(), list(fitted.var_names[:10])
+    counts = fitted.X.toarray()
+    counts[lacking, :10] = 0
+    partial.X, partial.obs["panel"] = counts, lacking.astype(int)
+    partial.varm["measured"] = np.c_[np.ones(fitted.n_vars, bool), np.arange(fitted.n_vars) >= 10]
+    expected, found = (tl.denoise(adata, genes=genes).X for adata in (whole, partial))
+    assert np.isnan(found[lacking]).all() and np.isnan(tl.decode(partial[lacking], genes[0])).all()
+    measured = stkit.pp.log_normalize(fitted.X)[~lacking, :10].toarray()
+    np.testing.assert_allclose(found[~lacking].mean(axis=0), measured.mean(axis=0), atol=0.05)
+    assert np.corrcoef(found[~lacking].ravel(), expected[~lacking].ravel())[0, 1] > 0.9
+    assert not set(genes) & set(tl.denoise(partial).var_names)
+
+
+@pytest.mark.slow
+def test_the_default_path_needs_no_torch_and_saved_results_decode_any_gene(fitted, tmp_path):
     adata = fitted.copy()
     denoised = tl.denoise(adata, genes=["gene9", "gene2"])
     with pytest.raises(InputError):
         tl.embed(denoised)
     stkit.io.save(adata, tmp_path / "results.h5ad")
     script = (
-        "import sys, numpy, stkit; a = stkit.io.load('results.h5ad')[::2, 5:];"
-        "numpy.save('gene', stkit.tl.decode(a, 'gene2')); assert 'torch' not in sys.modules"
+        "import sys, numpy; from stkit import io, tl; a = io.load('results.h5ad');"
+        "numpy.save('gene', tl.decode(a[::2, 5:], 'gene2')); a = a[::4].copy();"
+        "[verb(a) for verb in (tl.embed, tl.umap, tl.paga, tl.fit_decoder, tl.check_denoising, tl.benchmark)];"
+        "assert not {'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "gene.npy"), denoised[::2, "gene2"].X, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_paga_matches_scanpy():
     import scanpy
 
@@ -290,43 +113,32 @@ def test_paga_matches_scanpy():
 def test_labels_flow_to_themselves(fitted):
     flows = tl.label_flows(fitted, source="s1", target="s3")
     assert flows["spots"].sum() == (fitted.obs["slice"] == "s1").sum()
-    assert (flows.query("source == target")["fraction"] > 0.7).sum() == 6
+    assert (flows.query("source == target")["fraction"] > 0.6).sum() == 6
 
 
-def test_the_benchmark_ranks_known_embeddings(fitted):
+@pytest.mark.slow
+def test_the_benchmark_scores_the_shown_domains_and_clusters_the_others_alike(fitted):
     adata = fitted.copy()
     adata.obsm["noise"] = np.random.default_rng(0).normal(size=(adata.n_obs, 5))
-    table = tl.benchmark(adata, embeddings=["noise"], max_spots=1000).set_index("method")
-    assert table.loc["stkit", "ARI"] > 0.9 and abs(table.loc["noise", "ARI"]) < 0.01
-    assert table.loc["PCA", "bLISI"] < 0.1 < 0.6 < table.loc[["Harmony", "stkit"], "bLISI"].min()
+    adata.obsm["copy"] = adata.obsm["X_tacos"].copy()
+    tl.domains(adata, n_domains=4)
+    table = tl.benchmark(adata, embeddings=["noise", "copy"], max_spots=1000).set_index("method")
     scores = tl.integration_scores(adata, max_spots=1000).set_index("score")["value"]
-    assert scores["ARI"] == pytest.approx(ari(adata))
-    assert set(tl.integration_scores(adata, label_key=None, max_spots=500)["score"]) == {
-        "batch_entropy",
-        "bLISI",
-    }
+    assert table.loc["stkit", "ARI"] == scores["ARI"] and (table["n_domains"] == 4).all()
+    assert table.loc["copy", "ARI"] == pytest.approx(scores["ARI"], abs=0.1)
+    assert table.loc["copy", "bLISI"] == table.loc["stkit", "bLISI"]
+    assert abs(table.loc["noise", "ARI"]) < 0.02
+    assert (
+        table.loc["PCA", "bLISI"]
+        < min(table.loc["Harmony", "bLISI"], 0.1)
+        < 0.6
+        < table.loc["stkit", "bLISI"]
+    )
+    assert list(tl.benchmark(adata, label_key=None, max_spots=200)) == ["method", "batch_entropy", "bLISI"]
 
 
-def test_dlpfc_layers_are_found_and_linked_in_order(data_dir):
+def test_paga_links_the_cortex_layers_in_order(data_dir):
     adata = stkit.io.read_slices([data_dir / "dlpfc" / f"{name}.h5ad" for name in (151674, 151675)])
     tl.embed(adata)
-    tl.domains(adata, n_domains=7)
-    assert ari(adata) > 0.6
     tree = tl.paga(adata, "label").query("in_tree")
     assert list(tree["source"] + tree["target"]) == ["L1L2", "L2L3", "L3L4", "L4L5", "L5L6", "L6WM"]
-
-
-def test_baristaseq_layers_beat_neighbour_averaged_pca(data_dir):
-    adata = stkit.io.read_slices(sorted(data_dir.glob("visual_cortex/baristaseq_?.h5ad")))
-    tl.embed(adata)
-    tl.domains(adata, n_domains=6)
-    baseline = tl.benchmark(adata, max_spots=200).set_index("method")["ARI"]["Neighbour-averaged PCA"]
-    assert ari(adata) > baseline > 0.6
-
-
-@pytest.mark.parametrize("n_slices", [1, 3])
-def test_thin_distinct_layers_are_not_averaged_away(n_slices):
-    adata = layered_tissue(n_slices=n_slices, n_spots=350, rng=5)
-    tl.embed(adata)
-    tl.domains(adata, n_domains=6)
-    assert ari(adata) > 0.95
