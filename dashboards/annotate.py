@@ -199,5 +199,5 @@ def quick_markers(adata: AnnData, chosen: np.ndarray, among: np.ndarray) -> tupl
     sample = AnnData(
         adata.X[rows], adata.obs.iloc[rows].assign(chosen=chosen[rows]), adata.var[[]], varm=dict(adata.varm)
     )
-    table = tl.markers(sample, "chosen", groups=[True]).query("p_adjusted < 0.05 and score > 0")
+    table = tl.markers(sample, "chosen", groups=[True]).query("p_adjusted < 0.05 and log2_fold_change > 0")
     return table[["gene", "auc", "log2_fold_change", "p_adjusted"]], len(rows)
