@@ -1,6 +1,7 @@
 from . import page as page
 from . import sections as sections
 from ._charts import bars as bars
+from ._charts import compare_composition as compare_composition
 from ._charts import composition as composition
 from ._charts import curve as curve
 from ._charts import paga as paga
@@ -9,15 +10,13 @@ from ._colors import Paint as Paint
 from ._colors import palette as palette
 from ._colors import store_colors as store_colors
 from ._dots import MAX_DOTS as MAX_DOTS
-from ._dots import MAX_OVERLAID as MAX_OVERLAID
 from ._dots import Frame as Frame
 from ._dots import tile as tile
 from ._genes import dotplot as dotplot
+from ._genes import trends as trends
 from ._genes import violins as violins
 from ._glossary import GLOSSARY as GLOSSARY
 from ._glossary import explain as explain
-from ._measures import compare_composition as compare_composition
-from ._measures import trends as trends
 from ._pair import Pair as Pair
 from ._pair import plan as plan
 from ._print import save as save

@@ -9,10 +9,10 @@ import pandas as pd
 from anndata import AnnData
 from scipy.sparse.csgraph import depth_first_order
 
-from stkit import _access, keys
+from stkit import _access, keys, tl
 from stkit.errors import InputError
 from stkit.pl._colors import DOMAINS, INK, Colors, Key, colors_of, palette
-from stkit.pl._style import finish, grid, labels, shorten, style, ticks
+from stkit.pl._style import finish, grid, labels, named_axis, shorten, style
 
 _OTHERS = "#9aa5b1"
 _COLUMNS = 4
@@ -41,7 +41,7 @@ def bars(
         span = (table if shared else own)[values]
         low, high = min(0, span.min()), max(1, span.max())
         words.append((left, top - 1, title))
-        rows |= {top + place: name for place, name in ticks(order)}
+        rows |= {top + place: name for place, name in enumerate(shorten(order, 28))}
         for name, mean in own.groupby(names, sort=False)[values].mean().items():
             y, (start, end) = (
                 top + order.get_loc(name),
@@ -76,10 +76,39 @@ def composition(adata: AnnData, color: str = keys.DOMAIN, *, by: str = keys.SLIC
     columns = ends - share, at - 0.42, ends, at + 0.42, names, share, [colors[name] for name in names]
     boxes = hv.Rectangles(columns, vdims=["name", "share", "shade"])
     style(boxes, color="shade", line_color=None, tools=["hover"], hover_tooltips="@name: @share{0.0%}")
-    axes: dict[str, Any] = {"xlim": (0, 1), "xlabel": "share of spots"}
-    axes |= {"ylim": (len(shares) - 0.5, -0.5), "yticks": ticks(shares.index), "ylabel": ""}
-    size = 420, int(np.clip(15 * len(shares), 260, 900))
+    axes = named_axis("y", shares.index) | {"xlim": (0, 1), "xlabel": "share of spots"}
+    size = 420, int(np.clip(15 * len(shares), 260, 3000))
     return finish(boxes, f"Composition by {by}", size, key=Key(colors, title=color), **axes)
+
+
+def compare_composition(adata: AnnData, groupby: str = keys.DOMAIN, *, tests: Any = None) -> hv.Overlay:
+    """Each group's share of every donor's spots as a dot, by condition, with a line at their mean.
+
+    Above are the adjusted p-values of `tests`, which is by default `tl.compare_composition(adata, groupby)`.
+    """
+    tests = tl.compare_composition(adata, groupby) if tests is None else tests
+    shares = tl.composition(adata, groupby).astype({"donor": str, "condition": str})
+    groups, colors = pd.Index(list(palette(adata, groupby))), palette(adata, keys.CONDITION)
+    step, top = 0.8 / len(colors), float(shares["share"].max())
+
+    def place(table: pd.DataFrame) -> np.ndarray:
+        side = pd.Index(list(colors)).get_indexer(table["condition"].astype(str))
+        return groups.get_indexer(table["group"].astype(str)) - 0.4 + (side + 0.5) * step
+
+    donors = shares["share"].groupby(place(shares))
+    apart = 0.6 * step * ((donors.cumcount() + 0.5) / donors.transform("size") - 0.5)
+    columns = place(shares) + apart, shares["share"], shares["donor"], shares["condition"].map(colors)
+    dots, means = hv.Points(columns, ["x", "share"], ["donor", "shade"]), donors.mean()
+    style(dots, color="shade", line_color=INK, size=8, tools=["hover"], hover_tooltips="@donor: @share{0.0%}")
+    lines = hv.Segments((means.index - 0.42 * step, means, means.index + 0.42 * step, means))
+    words = [f"{p:.2g}" if np.isfinite(p) else "no test" for p in tests["p_adjusted"]]
+    layers = dots * style(lines, color=INK, line_width=2)
+    layers *= labels(zip(place(tests), repeat(1.1 * top), words))
+    title = f"A dot for each donor. Adjusted p against {', '.join(map(str, tests['reference'].unique()))}"
+    width = max(380, len(groups) * (64 if len(colors) < 3 else 52 * len(colors)))
+    axes = named_axis("x", groups, groupby, room=width)
+    axes |= {"ylim": (-0.03 * top, 1.16 * top), "ylabel": "share of spots"}
+    return finish(layers, title, (width, 240), key=Key(colors, title="condition"), **axes)
 
 
 def paga(adata: AnnData, table: pd.DataFrame, *, groups: str = keys.DOMAIN) -> hv.Overlay:

@@ -1,25 +1,27 @@
 """How categories, numbers and genes become colours."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from bokeh.palettes import Viridis256
+from scipy.spatial.distance import cdist
 
-from stkit import _access, keys
+from stkit import _access, keys, pp
+from stkit._core.rows import log_normalize, row_sums
 from stkit.errors import InputError
-from stkit.pl._values import Expression
 
 INK, GREY, SLATE = "#1f2933", "#d5d9de", "#7b8794"
 RAMP = list(Viridis256[::5])
 # Three sets with no colour in common, all made for colour-blind readers: Okabe and Ito's, and two of Paul Tol's.
-DOMAINS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
-LABELS = ["#332288", "#DDCC77", "#882255", "#117733", "#CC6677", "#999933", "#AA4499", "#44AA99", "#88CCEE"]
-SAMPLES = ["#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#BBCC33", "#99DDFF", "#AAAA00"]
+DOMAINS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000"]
+LABELS = ["#332288", "#ddcc77", "#882255", "#117733", "#cc6677", "#999933", "#aa4499", "#44aa99", "#88ccee"]
+SAMPLES = ["#77aadd", "#ee8866", "#44bb99", "#eedd88", "#ffaabb", "#bbcc33", "#99ddff", "#aaaa00"]
+_OF_SAMPLES = keys.SLICE, keys.STACK, keys.SPECIMEN, keys.DONOR, keys.CONDITION, keys.CENTER_CLUSTER
 NO_VALUE, NOT_MEASURED = "(none)", "not measured"
 
 Colors = Mapping[str, str]
@@ -28,60 +30,30 @@ Colors = Mapping[str, str]
 def colors_of(names: Iterable[Any], scheme: list[str] = LABELS) -> dict[str, str]:
     """Numbered groups keep their number's colour whichever others are there. Named ones fill the gaps."""
     names, numbers = [str(name) for name in names], {str(place + 1): place for place in range(255)}
-    taken = {numbers[name] for name in names if name in numbers}
+    taken = {numbers.get(name) for name in names}
     free = (place for place in count() if place not in taken)
     places = [numbers[name] if name in numbers else next(free) for name in names]
-    if max(places, default=0) >= len(scheme):
-        scheme = scheme + _further_colors()[[DOMAINS, LABELS, SAMPLES].index(scheme) :: 3]
+    if max(places, default=0) >= len(scheme):  # go on with Glasbey's colours that resemble none above
+        from colorcet import b_glasbey_category10 as glasbey
+
+        gaps = cdist(_bytes(glasbey), _bytes([*DOMAINS, *LABELS, *SAMPLES, GREY])).min(axis=1)
+        scheme = scheme + list(compress(glasbey, gaps > 50))[[DOMAINS, LABELS, SAMPLES].index(scheme) :: 3]
     return {name: scheme[place % len(scheme)] for name, place in zip(names, places, strict=True)}
-
-
-def _further_colors() -> list[str]:
-    """Glasbey's colours, without those that could be taken for one of the three sets' or for grey."""
-    from colorcet import b_glasbey_category10 as glasbey
-
-    gaps = _bytes(glasbey)[:, None] - _bytes([*DOMAINS, *LABELS, *SAMPLES, GREY]).astype(int)
-    return [shade for shade, gap in zip(glasbey, np.linalg.norm(gaps, axis=2), strict=True) if gap.min() > 50]
-
-
-def _bytes(shades: Sequence[str]) -> np.ndarray:
-    return np.array([[*bytes.fromhex(shade[1:]), 255] for shade in shades], np.uint8)
-
-
-def _scheme(adata: AnnData, key: str) -> list[str]:
-    if key.startswith(keys.DOMAIN) or key in adata.uns.get(keys.UNS, {}).get("domains", ()):
-        return DOMAINS
-    of_samples = keys.SLICE, keys.STACK, keys.SPECIMEN, keys.DONOR, keys.CONDITION, keys.CENTER_CLUSTER
-    return SAMPLES if key in of_samples else LABELS
 
 
 def palette(adata: AnnData, key: str) -> dict[str, str]:
     """The colour of each category of `obs[key]`. As in scanpy, they are kept in `uns[key + "_colors"]`."""
     column = _access.lookup(adata.obs, key, "obs")
     names, stored = pd.Categorical(column).categories.astype(str), adata.uns.get(f"{key}_colors", ())
-    if key == keys.EDITED and keys.DOMAIN in adata.obs:  # edits change its categories at any time
-        colors = _inherited(pd.Categorical(column), adata.obs[keys.DOMAIN], palette(adata, keys.DOMAIN))
-    elif len(stored) >= len(names):
-        return dict(zip(names, map(_as_hex, stored), strict=False))
-    else:
-        colors = colors_of(names, _scheme(adata, key))
+    if len(stored) >= len(names):
+        from matplotlib.colors import to_hex
+
+        return dict(zip(names, map(to_hex, stored), strict=False))
+    of_domains = key.startswith(keys.DOMAIN) or key in adata.uns.get(keys.UNS, {}).get("domains", ())
+    colors = colors_of(names, DOMAINS if of_domains else SAMPLES if key in _OF_SAMPLES else LABELS)
     if column.dtype == "category" and not adata.is_view:  # writing to a view would copy it
         adata.uns[f"{key}_colors"] = list(colors.values())
     return colors
-
-
-def _inherited(groups: pd.Categorical, domains: pd.Series, colors: Colors) -> dict[str, str]:
-    """Each domain's colour goes to the group that holds most of it. The other groups get new colours."""
-    shared = pd.DataFrame({"group": groups, "domain": domains.array})[
-        :: 1 + len(groups) // 50_000
-    ].value_counts()
-    heirs: dict[str, str] = {}
-    for group, domain in shared[shared > 0].index:
-        if str(group) not in heirs and colors[str(domain)] not in heirs.values():
-            heirs[str(group)] = colors[str(domain)]
-    names = groups.categories.astype(str)
-    spare = list(colors_of(range(1, len(colors) + len(names) + 1), DOMAINS).values())[len(colors) :]
-    return {name: heirs.get(name) or spare.pop(0) for name in names}
 
 
 def store_colors(adata: AnnData) -> None:
@@ -91,12 +63,8 @@ def store_colors(adata: AnnData) -> None:
             palette(adata, str(key))
 
 
-def _as_hex(color: Any) -> str:
-    if isinstance(color, str) and color.startswith("#") and len(color) == 7:
-        return str(color)
-    from matplotlib.colors import to_hex
-
-    return to_hex(color)
+def _bytes(shades: Sequence[str]) -> np.ndarray:
+    return np.array([[*bytes.fromhex(shade[1:]), 255] for shade in shades], np.uint8)
 
 
 def rgba(values: np.ndarray, shades: Sequence[str], limits: tuple[float, float]) -> np.ndarray:
@@ -136,9 +104,7 @@ class Paint:
         if colors is None and column.dtype.kind in "fiu":
             numbers = column.to_numpy(np.float32, na_value=np.nan)
             some = numbers[np.isfinite(numbers)] if np.isfinite(numbers).any() else np.zeros(1)
-            low, high = np.quantile(
-                some[:: 1 + len(some) // 50_000], [0.005, 0.995]
-            )  # outliers flatten the rest
+            low, high = np.quantile(some[:: 1 + len(some) // 50_000], [0.005, 0.995])
             high = next(end for end in (high, some.max(), low + 1) if end > low)
             return cls(numbers, (float(low), float(high)), None, title, NOT_MEASURED, fitted=True)
         groups = pd.Categorical(column)
@@ -177,29 +143,30 @@ class Paint:
         return Key(dict(entries[place] for place in used) | rest, None, self.title)
 
 
-def paints(adata: AnnData, colors: Sequence[Any]) -> list[Paint]:
-    """Colours from each of `colors`: a column of `obs`, a gene, or one value for each spot."""
-    genes = [color for color in colors if isinstance(color, str) and color not in adata.obs]
-    found = {}
-    if genes:
-        names = dict.fromkeys([*adata.obs, *adata.var_names])
-        for gene in genes:
-            _access.lookup(names, gene, "The list of genes and columns")
-        expression = Expression(adata)
-        for gene, values in zip(genes, expression(genes).T, strict=True):
-            found[gene] = Paint.of(values, title=f"{gene}, {expression.unit}")
-    return [
-        found[color] if isinstance(color, str) and color in found else _paint(adata, color)
-        for color in colors
-    ]
+class Expression:
+    """Genes in log1p counts per 10,000, normalised as they are asked for. Other values stay as they are."""
+
+    def __init__(self, adata: AnnData) -> None:
+        self.columns = {gene: column for column, gene in enumerate(adata.var_names)}
+        self.measured, self.panel = _access.panels(adata)
+        self.totals: np.ndarray | None = None
+        try:
+            self.matrix = pp.counts(adata)
+            self.totals, self.unit = row_sums(self.matrix), "log counts per 10,000"
+        except InputError:
+            self.matrix, self.unit = _access.matrix(adata), "expression"
+
+    def __call__(self, genes: Sequence[str]) -> np.ndarray:
+        """Spots × genes, with NaN where a spot's slice did not measure the gene."""
+        columns = [_access.lookup(self.columns, gene, "The list of genes") for gene in genes]
+        block = self.matrix[:, columns]
+        values = (block if self.totals is None else log_normalize(block, totals=self.totals)).toarray()
+        values[~self.measured[:, columns][self.panel]] = np.nan
+        return values
 
 
-def paint(adata: AnnData, color: Any) -> Paint:
+def paint(adata: AnnData, color: Any, expression: Callable[[], Expression] | None = None) -> Paint:
     """Colours from a column of `obs`, a gene, or one value for each spot."""
-    return paints(adata, [color])[0]
-
-
-def _paint(adata: AnnData, color: Any) -> Paint:
     if isinstance(color, Paint):
         return color
     if color is None:
@@ -208,8 +175,12 @@ def _paint(adata: AnnData, color: Any) -> Paint:
         if np.shape(color) != (adata.n_obs,):
             raise InputError(f"`color` must be a name, or one value for each of the {adata.n_obs} spots.")
         return Paint.of(color)
+    if color not in adata.obs:
+        _access.lookup(dict.fromkeys([*adata.obs, *adata.var_names]), color, "The list of genes and columns")
+        genes = expression() if expression else Expression(adata)
+        return Paint.of(genes([color]).ravel(), title=f"{color}, {genes.unit}")
     column, title = adata.obs[color], color.replace("_", " ")
-    if column.dtype.kind not in "fiu":
-        return Paint.of(column, palette(adata, color), title)
-    numbers = replace(Paint.of(column, title=title), missing=NO_VALUE)
-    return replace(numbers, limits=(0, 1), fitted=False) if color.endswith("confidence") else numbers
+    if color.endswith("confidence") and column.dtype.kind == "f":
+        return Paint(column.to_numpy(np.float32, na_value=np.nan), title=title)
+    colors = None if column.dtype.kind in "fiu" else palette(adata, color)
+    return replace(Paint.of(column, colors, title), missing=NO_VALUE)

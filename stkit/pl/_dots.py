@@ -15,7 +15,6 @@ from stkit.pl._colors import GREY, Paint, rgba
 from stkit.pl._style import finish, sample, style
 
 MAX_DOTS = 20_000  # more are rasterised
-MAX_OVERLAID = 150_000  # a small panel's pixels could show no more
 TOOLS = ["pan", "wheel_zoom", "reset", "save"]
 
 Window = tuple[tuple[float, float], tuple[float, float]]  # the ranges of x and y
@@ -31,11 +30,11 @@ class Frame:
     to_scale: bool
 
     @classmethod
-    def around(cls, xy: np.ndarray, um_per_unit: float = np.nan, *, reach: float = 1.0) -> "Frame":
-        """The frame that holds `xy`. Without units, it is stretched to `reach`."""
+    def around(cls, xy: np.ndarray, um_per_unit: float = np.nan) -> "Frame":
+        """The frame that holds `xy`. Without units, it reaches to 1."""
         low, high = np.array([(axis.min(), axis.max()) for axis in xy.T]).T
         half, known = 0.54 * float((high - low).max()) or 1.0, bool(np.isfinite(um_per_unit))
-        factor = um_per_unit if known else reach / half
+        factor = um_per_unit if known else 1 / half
         return cls((low + high) / 2, factor, half * factor, known)
 
     def __call__(self, xy: np.ndarray) -> np.ndarray:
@@ -86,20 +85,11 @@ class Spots:
             raster = Raster(partial(_rasterise, xy, paint, self.radius))
             return raster.layer(self.frame.window(window), self.side, alpha)
         columns = {"x": xy[:, 0], "y": xy[:, 1], "value": paint.values}
-        return style(
-            hv.Points(columns, vdims="value", datatype=["dictionary"]),
-            color="value",
-            cmap=paint.shades,
-            clim=paint.limits,
-            clipping_colors={"NaN": GREY},
-            line_color=None,
-            radius=self.radius,
-            alpha=alpha,
-            nonselection_alpha=alpha,
-            show_legend=False,
-            default_tools=TOOLS,
-            hooks=[partial(_hover, list(paint.colors or ()), paint.missing)],
-        )
+        dots = hv.Points(columns, vdims="value", datatype=["dictionary"])
+        look: dict[str, Any] = {"cmap": paint.shades, "clim": paint.limits, "clipping_colors": {"NaN": GREY}}
+        look |= {"radius": self.radius, "line_color": None, "alpha": alpha, "nonselection_alpha": alpha}
+        hover = partial(_hover, list(paint.colors or ()), paint.missing)
+        return style(dots, color="value", show_legend=False, default_tools=TOOLS, hooks=[hover], **look)
 
 
 def fit_limits(paint: Paint, parts: Iterable[tuple[Spots, Any]]) -> Paint:

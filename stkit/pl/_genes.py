@@ -1,6 +1,5 @@
-"""Genes by group: violins and the markers' dot plot."""
+"""Genes by group or along a distance: violins, the markers' dot plot and curves."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import holoviews as hv
@@ -11,11 +10,10 @@ from scipy.ndimage import gaussian_filter1d
 
 from stkit import keys, tl
 from stkit.errors import InputError
-from stkit.pl._colors import INK, NOT_MEASURED, RAMP, SLATE, Key, Paint, paint, palette
-from stkit.pl._style import finish, labels, style, ticks
-from stkit.pl._values import Expression
+from stkit.pl._colors import DOMAINS, INK, NOT_MEASURED, RAMP, SLATE, Expression, Key, Paint, paint, palette
+from stkit.pl._style import finish, grid, labels, named_axis, style
 
-_CELL = 20  # pixels for each dot
+_CELL, _DOT = 20, 18  # pixels across a cell of the dot plot, and across its largest dot
 
 
 def violins(
@@ -44,74 +42,64 @@ def violins(
     layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None, framewise=True)
     layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6, framewise=True)
     layers *= labels(lacking, angle=90)
-    axes: dict[str, Any] = {"xticks": ticks(colors), "xrotation": 30 * (sum(map(len, colors)) > 100)}
-    axes |= {"xlim": (-0.6, len(colors) - 0.4), "ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
-    key = parts.key if split else None
-    return finish(layers, title or numbers.title, (1000, 190), key=key, xlabel=by, **axes)
+    axes = named_axis("x", colors, by) | {"ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
+    return finish(layers, title or numbers.title, (1000, 190), key=parts.key if split else None, **axes)
 
 
-def dotplot(
-    adata: AnnData,
-    genes: str | Sequence[str] | pd.DataFrame | None = None,
-    *,
-    by: str = keys.DOMAIN,
-    n_genes: int = 3,
-    title: str = "",
-) -> hv.Overlay:
+def dotplot(adata: AnnData, genes: Any = None, *, by: str = keys.DOMAIN, n_genes: int = 3) -> hv.Overlay:
     """Genes by group. A dot's area is the share of spots with the gene, and its colour their scaled mean.
 
-    The mean is of log counts per 10,000, scaled from 0 in the gene's lowest group to 1 in its highest. Only
-    spots whose slice measured the gene count.
-
-    Parameters
-    ----------
-    genes
-        Names, or the table of `tl.markers` to take each group's `n_genes` best from, among those that are
-        raised with an adjusted p under 0.05. By default the markers are computed.
+    The mean of log counts per 10,000 is scaled from 0 in the gene's lowest group to 1 in its highest. `genes`
+    are names, or a table of `tl.markers` (computed by default) to take each group's best `n_genes` from.
     """
-    groups = Paint.of(adata.obs.get(by), palette(adata, by))
-    names = list(groups.colors or ())
+    names = list(colors := palette(adata, by))
     if genes is None or isinstance(genes, pd.DataFrame):
-        genes = _best(tl.markers(adata, by) if genes is None else genes, names, n_genes)
-    genes = [genes] if isinstance(genes, str) else list(dict.fromkeys(genes))
-    if not genes:
-        raise InputError(
-            f"No gene is raised in any {by} with an adjusted p under 0.05. Name the genes to draw."
-        )
-    values = pd.DataFrame(Expression(adata)(genes))
-    means = values.groupby(groups.values).mean()
-    shares = (values > 0).groupby(groups.values).sum() / values.groupby(groups.values).count()
-    scaled = ((means - means.min()) / (means.max() - means.min())).fillna(0)
-    y, x = np.indices(means.shape).reshape(2, -1)
-    share, known = shares.to_numpy(float).ravel(), means.notna().to_numpy().ravel()
+        markers = (tl.markers(adata, by) if genes is None else genes).astype({"group": str})
+        raised = markers.query("p_adjusted < 0.05 and log2_fold_change > 0").sort_values("rank")
+        genes = [gene for name in names for gene in raised["gene"][raised["group"] == name].head(n_genes)]
+    if not (genes := list(dict.fromkeys(np.atleast_1d(genes).tolist()))):
+        raise InputError(f"No gene is raised in any {by} with an adjusted p under 0.05. Name some to draw.")
+    values, groups = pd.DataFrame(Expression(adata)(genes)), Paint.of(adata.obs[by], colors).values
+    means = values.groupby(groups).mean()
+    shares = ((values > 0).groupby(groups).sum() / values.groupby(groups).count()).to_numpy(float).ravel()
+    scaled = ((means - means.min()) / (means.max() - means.min())).fillna(0).to_numpy().ravel()
+    (y, x), known = np.indices(means.shape).reshape(2, -1), np.isfinite(shares)
+    dots = hv.Points(np.c_[x, y, scaled, shares, _DOT * shares**0.5][known], vdims=["mean", "share", "size"])
+    style(dots, color="mean", cmap=RAMP, clim=(0, 1), size="size", line_color=None)
 
-    columns = x[known], y[known], scaled.to_numpy().ravel()[known], share[known], _diameter(share[known])
-    dots = hv.Points(columns, vdims=["mean", "share", "size"])
-    style(dots, color="mean", cmap=RAMP, clim=(0, 1), size="size", line_color=None, tools=["hover"])
-    style(dots, hover_tooltips="in @share{0%} of spots; scaled mean @mean{0.00}")
     # The key to sizes stands in a margin of the same axes.
-    steps, margin, rows = np.array([0.25, 0.5, 0.75, 1]), len(genes) + 0.8, max(len(means), 6)
-    sizes = hv.Points((np.full(4, margin), np.arange(1, 5), _diameter(steps)), vdims="size")
-    words = [(margin - 0.5, 0, "share of spots"), *((margin + 0.7, 4 * s, f"{s:.0%}") for s in steps)]
+    steps, margin, rows = np.arange(1, 5), len(genes) + 0.8, max(len(means), 6)
+    sizes = hv.Points((np.full(4, margin), steps, _DOT * (steps / 4) ** 0.5), vdims="size")
+    words = [
+        (margin - 0.5, 0, "share of spots"),
+        *((margin + 0.7, step, f"{step / 4:.0%}") for step in steps),
+    ]
     words += [(margin - 0.2, 5, f"×  {NOT_MEASURED}")] * (not known.all())
     words += [(column - 0.2, row, "×") for column, row in zip(x[~known], y[~known], strict=True)]
     layers = dots * style(sizes, color=SLATE, size="size", line_color=None) * labels(words, "left")
-    axes: dict[str, Any] = {
-        "xticks": ticks(genes, 200),
-        "xrotation": 90,
-        "xlim": (-0.7, margin + 4.7),
-        "xlabel": "",
-    }
-    axes |= {"yticks": ticks([names[int(place)] for place in means.index], 200), "ylim": (rows - 0.3, -0.7)}
+    axes = named_axis("x", genes) | named_axis("y", [names[int(place)] for place in means.index], by)
+    axes |= {"xrotation": 90, "xlim": (-0.7, margin + 4.7), "ylim": (rows - 0.3, -0.7)}
     size = round(_CELL * (margin + 5.4)), round(_CELL * (rows + 0.4))
-    return finish(layers, title, size, key=Key({}, (0, 1), "scaled mean"), ylabel=by, **axes)
+    return finish(layers, "", size, key=Key({}, (0, 1), "scaled mean"), **axes)
 
 
-def _diameter(shares: np.ndarray) -> np.ndarray:
-    return 0.9 * _CELL * np.sqrt(shares)
+def trends(adata: AnnData, genes: Any, *, key: str = "distance", by: str | None = None) -> hv.Layout:
+    """Each gene's curve along `obs[key]`, from `tl.trend_curves`, with a line for each group of `obs[by]`.
 
-
-def _best(markers: pd.DataFrame, groups: list[str], n_genes: int) -> list[str]:
-    raised = markers[(markers["p_adjusted"] < 0.05) & (markers["log2_fold_change"] > 0)].sort_values("rank")
-    best = raised.groupby(raised["group"].astype(str)).head(n_genes)
-    return [gene for group in groups for gene in best["gene"][best["group"].astype(str) == group]]
+    `genes` are names, or the table of `tl.trends` to take the first eight from.
+    """
+    genes = list(genes["gene"][:8]) if isinstance(genes, pd.DataFrame) else genes
+    curves, panels = tl.trend_curves(adata, key, genes=genes, by=by), list[Any]()
+    colors, groups = palette(adata, by) if by else {}, curves[by] if by else np.zeros(len(curves))
+    for number, (gene, own) in enumerate(curves.groupby("gene", sort=False, observed=True), 1):
+        lines = [
+            style(
+                hv.Curve(part[[key, "expression"]].to_numpy(float)), color=colors.get(str(name), DOMAINS[0])
+            )
+            for name, part in own.groupby(pd.Series(groups), observed=True)
+        ]
+        axes: dict[str, Any] = {"xlabel": "distance (µm)" if key == "distance" else key}
+        axes |= {"ylim": (0, 1.08 * own["expression"].max() or 1), "ylabel": "counts per 10,000"}
+        legend = Key(colors, title=by) if by and number == min(4, curves["gene"].nunique()) else None
+        panels.append(finish(hv.Overlay(lines), str(gene), (200, 150), key=legend, **axes))
+    return grid(panels, 4)

@@ -33,10 +33,8 @@ class Pair:
         centred = (given - self.own_frames[1].middle) * self.move.scale + self.own_frames[0].middle
         moved = centred, self.move.rigid.apply(given), self.move.apply(given)
         self.frame = Frame.around(np.vstack([fixed, *moved]), _access.um_per_unit(adata, slices[a][0]))
-        self.fixed, self.moved = (
-            self.frame(fixed),
-            dict(zip(self.STAGES, map(self.frame, moved), strict=True)),
-        )
+        self.fixed = self.frame(fixed)
+        self.moved = dict(zip(self.STAGES, map(self.frame, moved), strict=True))
 
     def _paints(self, color: Any) -> list[Paint]:
         if color is None:
@@ -89,9 +87,8 @@ class Pair:
         at = frame(np.reshape(marks, (-1, 2)))
         layers.append(style(hv.Points(at), color="white", line_color=INK, size=17))
         layers.append(labels((x, y, number) for number, (x, y) in enumerate(at, 1)))
-        return square(
-            layers, name, frame, size, key=None if color is None else colours.key, shared_axes=False
-        )
+        key = None if color is None else colours.key
+        return square(layers, name, frame, size, key=key, shared_axes=False)
 
     def position(self, side: int, x: float, y: float) -> np.ndarray:
         """The slice's own coordinates of a point on `mounted`."""
@@ -101,19 +98,15 @@ class Pair:
         """The slices as mounted, set apart, with lines between a sample of matched spots."""
         shift = self.frame.reach * np.array([0.5, -0.42], np.float32)
         sides = self.fixed / 2 - shift, self.moved["before"] / 2 + shift
-        layers = [
-            Spots(xy, self.frame, size).layer(own) for xy, own in zip(sides, self._paints(None), strict=True)
-        ]
-        layers.append(_match_lines(self.plan, *sides))
+        colours = Paint.coded(np.repeat([0, 1], list(map(len, sides))), self.colors)
+        layers = [Spots(np.vstack(sides), self.frame, size).layer(colours), _match_lines(self.plan, *sides)]
         return square(layers, "Match lines (a sample)", self.frame, size, scale_bar=False)
 
     def warp(self, *, size: int = 230) -> hv.Overlay:
         """How far the warp moves each spot, under a square grid that it has bent."""
         axes = np.linspace(self.given[1].min(axis=0), self.given[1].max(axis=0), 45).T
         bent = self.frame(self.move.apply(np.stack(np.meshgrid(*axes), axis=-1)))
-        lines = np.pad(
-            [*bent[::4], *bent.swapaxes(0, 1)[::4]], [(0, 0), (0, 1), (0, 0)], constant_values=np.nan
-        )
+        lines = np.insert([*bent[::4], *bent.swapaxes(0, 1)[::4]], 0, np.nan, axis=1)  # NaN lifts the pen
         mesh = style(hv.Curve(lines.reshape(-1, 2)), color=INK, line_width=0.7)
         factor, unit = (1, "µm") if self.frame.to_scale else (50 / self.frame.reach, "% of the frame")
         shift = Paint.of(factor * np.hypot(*(self.moved["after"] - self.moved["rigid"]).T))

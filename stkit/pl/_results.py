@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from stkit import _access, io, keys, tl
 from stkit.errors import InputError
-from stkit.pl._values import Expression, default_basis
+from stkit.pl._colors import Expression
 
 # table: what it is called, and the step that makes it
 _TABLES = {
@@ -32,35 +32,28 @@ _TABLES = {
 _NEED_LABELS = ("alignment_scores", "alignment_benchmark", "label_flows")
 
 
+def default_basis(adata: AnnData) -> str:
+    """The aligned positions without their warps, which would change sizes, or else the positions as read."""
+    return next(filter(adata.obsm.__contains__, (keys.RIGID, keys.ALIGNED)), keys.SPATIAL)
+
+
 def read_scores(folders: Mapping[str, Path]) -> pd.DataFrame:
     """The `metrics.csv` of several runs as one table, with each one's name in `dataset`."""
-    files = {name: path for name, folder in folders.items() if (path := folder / "metrics.csv").is_file()}
-    parts = [
-        pd.read_csv(path, dtype=str, keep_default_na=False).assign(dataset=name)
-        for name, path in files.items()
-    ]
-    scores = pd.concat(
-        [pd.DataFrame(columns=["dataset", "step", "subject", "method", "metric", "value"]), *parts],
-        ignore_index=True,
-    )
+    parts = [pd.DataFrame(columns=["dataset", "step", "subject", "method", "metric", "value"])]
+    for name, folder in folders.items():
+        if (path := folder / "metrics.csv").is_file():
+            parts.append(pd.read_csv(path, dtype=str, keep_default_na=False).assign(dataset=name))
+    scores = pd.concat(parts, ignore_index=True)
     return scores.assign(value=pd.to_numeric(scores["value"], errors="coerce")).dropna(subset="value")
 
 
 class Results:
     """The slices and centres of one dataset. Whatever is missing raises an `InputError` that says why.
 
-    Nothing here changes the data, so all visitors of a server share one object.
+    All visitors of a server share one object.
     """
 
-    def __init__(
-        self,
-        adata: AnnData,
-        center: AnnData | None = None,
-        *,
-        name: str = "Results",
-        folder: Path | None = None,
-    ) -> None:
-        self.folder = folder
+    def __init__(self, adata: AnnData, center: AnnData | None = None, *, name: str = "Results") -> None:
         self.adata: AnnData = adata
         self.center: Any = center
         self.record: dict[str, Any] = adata.uns.get(keys.UNS, {})
@@ -77,7 +70,7 @@ class Results:
         center = path.with_name("center.h5ad")
         adata, merged = io.load(path), io.load(center) if center.is_file() else None
         io.apply_edits(adata, path.parent)
-        return cls(adata, merged, name=path.resolve().parent.name, folder=path.parent)
+        return cls(adata, merged, name=path.resolve().parent.name)
 
     def has(self, column: str) -> bool:
         """Whether any spot has a value in this column of `obs`."""
@@ -88,19 +81,16 @@ class Results:
         if not present:
             skipped = self.run.get("skipped", {"step": [], "reason": []})
             reason = dict(zip(skipped["step"], skipped["reason"], strict=True)).get(step)
-            alone = step in ("align", "center") and len(self.slices) == 1
-            reason = reason or (
-                "there is only one slice" if alone else "that step was not run, or does not apply"
-            )
+            if not reason and step in ("align", "center") and len(self.slices) == 1:
+                reason = "there is only one slice"
+            reason = reason or "that step was not run, or does not apply"
             raise InputError(f"No {what}: {reason.rstrip('.')}.")
 
     def table(self, name: str) -> pd.DataFrame:
         """One of the tables that the run stored."""
         table, (what, step) = self.optional(name), _TABLES.get(name, (name, name))
-        if table.empty and name in _NEED_LABELS and len(self.labelled) < 2:
-            raise InputError(
-                f"No {what}: that needs labels in two slices, and {len(self.labelled)} had them."
-            )
+        if table.empty and name in _NEED_LABELS and (count := len(self.labelled)) < 2:
+            raise InputError(f"No {what}: that needs labels in two slices, and {count} had them.")
         if table.empty and name in _NEED_LABELS[:2]:
             links = zip(self.pairs["a"], self.pairs["b"], strict=True)
             if not any(self.labels[a] & self.labels[b] for a, b in links):
@@ -142,11 +132,8 @@ class Results:
     @cached_property
     def labels(self) -> dict[str, set[Any]]:
         """The labels that each slice uses."""
-        column = self.adata.obs.get(self.label_key)
-        return {
-            name: set() if column is None else set(column.iloc[rows].dropna().unique())
-            for name, rows in self.slices.items()
-        }
+        column = self.adata.obs.get(self.label_key, pd.Series(np.nan, self.adata.obs_names))
+        return {name: set(column.iloc[rows].dropna().unique()) for name, rows in self.slices.items()}
 
     @property
     def labelled(self) -> list[str]:
@@ -198,18 +185,14 @@ class Results:
         """A function that gives a gene's denoised values at these spots, from the stored decoder."""
         self.need("decoder" in self.record, "denoised values", "denoise")
         code = {keys.DECODER_CODE: self.adata.obsm[keys.DECODER_CODE][rows]}
-        part = AnnData(
-            obs=self.adata.obs.iloc[rows, :0].set_axis(rows.astype(str)), obsm=code, uns=self.adata.uns
-        )
+        spots = pd.DataFrame(index=rows.astype(str))
+        part = AnnData(obs=spots, obsm=code, uns=self.adata.uns)
         return lambda gene: tl.decode(part, gene).ravel()
 
     def stack_of(self, name: str) -> str:
         """The slice whose frame this one was moved into."""
-        return (
-            str(self.adata.obs[keys.STACK].iloc[self.slices[name][0]])
-            if keys.STACK in self.adata.obs
-            else name
-        )
+        stacks = self.adata.obs.get(keys.STACK)
+        return name if stacks is None else str(stacks.iloc[self.slices[name][0]])
 
     def template_of(self, name: str) -> str:
         """The template of the centre that this slice was merged into."""
@@ -223,9 +206,7 @@ class Results:
         xy = np.asarray(self.adata.obsm[default_basis(self.adata)])[self.slices[name], :2]
         return xy, _access.um_per_unit(self.adata, self.slices.get(self.stack_of(name), self.slices[name])[0])
 
-    def top_genes(self, most: int, table: str = "markers", *, groups: Any = None) -> list[str]:
-        """The best marker of each group, or of each of `groups`, then the second best, and so on."""
-        if (found := self.optional(table)).empty:
-            return []
-        found = found if groups is None else found[found["group"].isin(groups.unique())]
-        return list(found.sort_values("rank", kind="stable")["gene"].astype(str).unique()[:most])
+    def top_genes(self, most: int) -> list[str]:
+        """The best marker of each domain, then the second best, and so on."""
+        found = self.optional("markers")
+        return list(self.ranked("markers")["gene"].astype(str).unique()[:most]) if len(found) else []

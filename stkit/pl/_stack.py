@@ -15,9 +15,11 @@ from stkit.errors import InputError
 from stkit.io._atomic import atomic
 from stkit.pl._colors import GREY, INK, Paint, paint
 from stkit.pl._dots import MAX_DOTS
-from stkit.pl._style import round_length, sample, shorten
+from stkit.pl._style import chosen_slices, round_length, sample, shorten
 
 _MOST_NAMES = 20  # of slices, up the side of the picture
+_LAYOUT: dict[str, Any] = {"height": 560, "margin": {"l": 0, "r": 0, "t": 24, "b": 0}, "template": "none"}
+_LAYOUT |= {"meta": "stkit stack", "uirevision": "keep the camera"}
 
 
 def stack(
@@ -32,24 +34,13 @@ def stack(
 ) -> go.Figure:
     """Slices stacked in 3D. The caption says when spots are sampled, or heights or sizes are not true.
 
-    Parameters
-    ----------
-    color
-        A column of `obs`, a gene, or one value for each spot.
-    aligned
-        If false, each slice is drawn as it was mounted, centred on its place in the stack.
-    spacing
-        Spread the slices evenly over this share of the tissue's width. With 0, use true heights if known.
-    surface
-        Categories of `color` to draw as solids, among faint spots.
+    `color` is a column of `obs`, a gene, or one value for each spot; `surface` names categories of it to draw
+    as solids. Slices are spread evenly over `spacing` times the tissue's width, or with 0 lie at their true
+    heights. Unless `aligned`, each is drawn as it was mounted.
     """
     record, rows, colours = _record(adata), _access.slice_rows(adata), paint(adata, color)
-    shown = {
-        name: _access.lookup(rows, name, "The list of slices")
-        for name in (rows if slices is None else slices)
-    }
-    if not (total := sum(map(len, shown.values()))):
-        raise InputError("No slice is selected. Choose at least one.")
+    shown = chosen_slices(rows, slices)
+    total = sum(map(len, shown.values()))
     to_scale = spacing == 0 and record["to_scale"]
     xyz, width = _positions(adata, rows, aligned, None if to_scale else spacing)
     xyz = (xyz - xyz[np.concatenate(list(shown.values()))].min(axis=0)) / width
@@ -61,12 +52,9 @@ def stack(
     corners = np.vstack([xyz[drawn], *(np.c_[solid.x, solid.y, solid.z] for solid in solids)])
     low, high = corners.min(axis=0) - 0.05, corners.max(axis=0) + 0.05
     gap = np.ptp(xyz[drawn, 2]) / max(len(np.unique(xyz[drawn, 2])) - 1, 1)
-    tilt = (
-        0.35 if solids or not spacing else np.clip(gap / (high - low)[1], 0.15, 0.35)
-    )  # so that slices lie apart
-    zoom = min(
-        3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, tilt, 0.95])
-    )  # fills the frame from this camera
+    # The camera is low enough to see between the slices, and near enough to fill the frame.
+    tilt = 0.35 if solids or not spacing else np.clip(gap / (high - low)[1], 0.15, 0.35)
+    zoom = min(3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, tilt, 0.95]))
     size = float(np.clip(160 * zoom / np.sqrt(len(drawn) / len(shown)), 2, 7))
     look = {"size": size / 2, "opacity": 0.3} if solids else {"size": size}
     traces = [*solids, *_dots(xyz[drawn].astype(np.float32), colours[drawn], look)]
@@ -83,22 +71,15 @@ def stack(
     for axis, *ends in zip("xyz", low, high, strict=True):
         scene[f"{axis}axis"] = {"visible": False, "range": ends}
     scene["camera"] = {"eye": {"x": 0.3, "y": -2, "z": 2 * tilt}, "projection": {"type": "orthographic"}}
-    caption = (
-        f"A sample of {len(drawn):,} of {total:,} spots. " if len(drawn) < total else f"All {total:,} spots. "
-    )
+    caption = f"A sample of {len(drawn):,} of" if len(drawn) < total else "All"
+    caption += f" {total:,} spots. "
     caption += "Heights are to scale." if to_scale else "Slices are spread evenly: heights are not to scale."
-    caption += " Warps have changed sizes." * (aligned and _is_warped(adata))
-    layout = {
-        "scene": scene,
-        "height": 560,
-        "template": "none",
-        "meta": "stkit stack",
-        "uirevision": "keep the camera",
-    }
-    layout["title"] = {"text": caption, "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98}
-    legend_title = "" if colours.colors is None else _plain(colours.title)
-    layout["legend"] = {"itemsizing": "constant", "y": 0.95, "title": {"text": legend_title}}
-    return go.Figure(traces, layout | {"margin": {"l": 0, "r": 0, "t": 24, "b": 0}})
+    if aligned and record.get("warped", True):  # as stacks of format 1 are
+        warps = not np.allclose(adata.obsm.get(keys.ALIGNED, 0), adata.obsm.get(keys.RIGID, 0))
+        caption += " Warps have changed sizes." * warps
+    title = {"text": caption, "font": {"size": 12, "color": INK}, "x": 0.01, "y": 0.98}
+    legend = {"itemsizing": "constant", "y": 0.95, "title_text": _plain(colours.title) * bool(colours.colors)}
+    return go.Figure(traces, _LAYOUT | {"scene": scene, "title": title, "legend": legend})
 
 
 def save_mesh(adata: AnnData, groupby: str, group: str, path: str | Path) -> None:
@@ -110,8 +91,8 @@ def save_mesh(adata: AnnData, groupby: str, group: str, path: str | Path) -> Non
         raise InputError(f"Cannot write a mesh to {path}. End the file's name in .obj.")
     if not _record(adata)["to_scale"]:
         raise InputError("A mesh needs a stack that is to scale. Run stkit.tl.stack with z and um_per_unit.")
-    inside = _members(paint(adata, groupby), str(group))
-    vertices, faces = _surface(adata, np.asarray(adata.obsm[keys.SPATIAL_3D]), np.arange(adata.n_obs), inside)
+    xyz, rows = np.asarray(adata.obsm[keys.SPATIAL_3D]), np.arange(adata.n_obs)
+    vertices, faces = _surface(adata, xyz, rows, paint(adata, groupby), str(group))
     with atomic(path) as temporary, temporary.open("wb") as file:
         np.savetxt(file, vertices, "v %.3f %.3f %.3f", header="micrometres")
         np.savetxt(file, faces + 1, "f %d %d %d")
@@ -123,46 +104,31 @@ def _record(adata: AnnData) -> dict[str, Any]:
     return adata.uns[keys.UNS]["stack"]
 
 
-def _is_warped(adata: AnnData) -> bool:
-    """Whether the stack holds warped positions, as it did by default in format 1."""
-    moved = not np.allclose(adata.obsm.get(keys.ALIGNED, 0), adata.obsm.get(keys.RIGID, 0))
-    return bool(_record(adata).get("warped", True)) and moved
-
-
-def _positions(
-    adata: AnnData, rows: dict[str, np.ndarray], aligned: bool, spacing: float | None
-) -> tuple[np.ndarray, float]:
+def _positions(adata: AnnData, rows: dict, aligned: bool, spacing: float | None) -> tuple[np.ndarray, float]:
     """Where each spot is drawn, with y running down as in its image, and the first slice's width."""
     xyz, firsts = np.array(adata.obsm[keys.SPATIAL_3D], float), [own[0] for own in rows.values()]
     width = np.ptp(xyz[next(iter(rows.values())), :2], axis=0).max() or 1.0
-    levels = (
-        pd.Series(xyz[firsts, 2]).groupby(np.asarray(adata.obs[keys.STACK].iloc[firsts])).rank("first") - 1
-    )
+    stacks = np.asarray(adata.obs[keys.STACK].iloc[firsts])
+    levels = pd.Series(xyz[firsts, 2]).groupby(stacks).rank("first") - 1
     for own, level in zip(rows.values(), levels, strict=True):
         if spacing is not None:
             xyz[own, 2] = level / max(levels.max(), 1) * width * spacing
         if not aligned:
             mounted, middle = np.asarray(adata.obsm[keys.SPATIAL])[own, :2], xyz[own, :2].mean(axis=0)
             mounted = mounted - mounted.mean(axis=0)
-            xyz[own, :2] = middle + mounted * np.linalg.norm(xyz[own, :2] - middle) / (
-                np.linalg.norm(mounted) or 1
-            )
+            scale = np.linalg.norm(xyz[own, :2] - middle) / (np.linalg.norm(mounted) or 1)
+            xyz[own, :2] = middle + scale * mounted
     return xyz * [1, -1, 1], width
 
 
-def _members(colours: Paint, name: str) -> np.ndarray:
-    if colours.colors is None:
-        raise InputError("A surface encloses a category. Colour by domains or labels, not by numbers.")
-    places = {category: place for place, category in enumerate(colours.colors)}
-    return colours.values == _access.lookup(places, name, "The list of groups")
-
-
-def _surface(
-    adata: AnnData, xyz: np.ndarray, rows: np.ndarray, inside: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Vertices and triangles around the spots `inside`, with a part for each stack that has depth."""
+def _surface(adata: AnnData, xyz: np.ndarray, rows: np.ndarray, colours: Paint, name: str) -> tuple[Any, Any]:
+    """Vertices and triangles around one category's spots among `rows`, with a part for each stack."""
     from stkit.metrics.regions import surface
 
+    if colours.colors is None:
+        raise InputError("A surface encloses a category. Colour by domains or labels, not by numbers.")
+    _access.lookup(colours.colors, name, "The list of groups")
+    inside = colours.values == list(colours.colors).index(name)
     vertices, faces = np.empty((0, 3)), np.empty((0, 3), np.int32)
     for _, part in pd.Series(rows).groupby(adata.obs[keys.STACK].array[rows], observed=True):
         if inside[part].any() and np.ptp(xyz[part, 2]):
@@ -174,7 +140,7 @@ def _surface(
 
 
 def _solid(adata: AnnData, xyz: np.ndarray, rows: np.ndarray, colours: Paint, name: str) -> go.Mesh3d:
-    vertices, faces = _surface(adata, xyz, rows, _members(colours, name))
+    vertices, faces = _surface(adata, xyz, rows, colours, name)
     arrays = dict(zip("xyzijk", [*vertices.T.astype(np.float32), *faces.T], strict=True))
     return go.Mesh3d(**arrays, color=(colours.colors or {})[name], name=_plain(name), hoverinfo="name")
 
@@ -187,18 +153,9 @@ def _dots(xyz: np.ndarray, colours: Paint, look: dict[str, float]) -> list[go.Sc
 
     missing = np.isnan(colours.values)
     if colours.colors is None:
-        bar = {
-            "thickness": 10,
-            "len": 0.6,
-            "y": 0.45,
-            "title": {"text": _plain(colours.title), "side": "right"},
-        }
-        scale = {
-            "colorscale": "Viridis",
-            "cmin": colours.limits[0],
-            "cmax": colours.limits[1],
-            "colorbar": bar,
-        }
+        low, high = colours.limits
+        bar = {"thickness": 10, "len": 0.6, "title": {"text": _plain(colours.title), "side": "right"}}
+        scale = {"colorscale": "Viridis", "cmin": low, "cmax": high, "colorbar": bar}
         traces = [trace(~missing, "", color=colours.values[~missing], **scale)]
     else:
         groups = enumerate(zip(shorten(colours.colors), colours.shades, strict=False))

@@ -13,12 +13,21 @@ from bokeh.models import ColumnDataSource, LinearColorMapper, Scatter
 from bokeh.models.annotations.legends import ColorBar, Legend, LegendItem, ScaleBar
 from holoviews.plotting.util import process_cmap
 
+from stkit import _access
+from stkit.errors import InputError
 from stkit.pl._colors import GREY, INK, RAMP, Colors, Key
 
 
 def sample(count: int, most: int) -> np.ndarray:
     """At most `most` of `count` row numbers, shuffled the same way every time."""
     return np.random.default_rng(0).choice(count, min(count, most), replace=False)
+
+
+def chosen_slices(rows: dict[str, np.ndarray], names: Any) -> dict[str, np.ndarray]:
+    """The rows of the named slices, or of all."""
+    if not (names := list(rows) if names is None else np.atleast_1d(names).astype(str).tolist()):
+        raise InputError("No slice is selected. Choose at least one.")
+    return {name: _access.lookup(rows, name, "The list of slices") for name in names}
 
 
 def shorten(names: Iterable[Any], most: int = 26) -> list[str]:
@@ -35,10 +44,13 @@ def shorten(names: Iterable[Any], most: int = 26) -> list[str]:
     return whole
 
 
-def ticks(names: Iterable[Any], most: int = 60) -> list[tuple[int, str]]:
-    """Names at 0, 1, 2 and so on along an axis, thinned if there are more than `most`."""
-    places = list(enumerate(shorten(names, 28)))
-    return places[:: 1 + len(places) // (most + 1)]
+def named_axis(axis: str, names: Any, label: str = "", *, room: int = 1000) -> dict[str, Any]:
+    """Options for names at 0, 1, 2 and so on along x or down y. They slant if they need over `room` pixels."""
+    short, ends = shorten(names, 28), (-0.6, len(names) - 0.4)
+    options: dict[str, Any] = {"ticks": list(enumerate(short))[:: 1 + len(short) // 200], "label": label}
+    slant = 45 * (7 * len(short) * max(map(len, short)) > room)
+    options |= {"lim": ends, "rotation": slant} if axis == "x" else {"lim": ends[::-1]}
+    return {axis + name: option for name, option in options.items()}
 
 
 def round_length(most: float) -> tuple[float, str]:

@@ -126,15 +126,6 @@ def test_domains_labels_and_slices_share_no_colour(tiny, count):
     assert len({shade for key in adata.obs for shade in pl.palette(adata, key).values()}) == 3 * count
 
 
-def test_an_edited_domain_keeps_the_colour_of_what_it_holds(tiny):
-    domains, edited = pd.Categorical(list("1122233")), pd.Categorical(["b", "b", "b", "b", "new", "a", "a"])
-    adata = tiny(np.zeros((7, 2)), domain=domains, domain_edited=edited)
-    before, after = pl.palette(adata, "domain"), pl.palette(adata, "domain_edited")
-    assert after["a"] == before["3"]
-    assert after["b"] in (before["1"], before["2"])
-    assert len(set(after.values())) == 3
-
-
 def test_long_names_stay_distinct(tiny):
     names = [f"Experiment_2024_patient_{n}_section_of_the_left_hemisphere_rescanned" for n in (1, 2)]
     adata = tiny(np.arange(8).reshape(4, 2), slice=np.repeat(names, 2))
