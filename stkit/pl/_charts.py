@@ -76,7 +76,7 @@ def composition(adata: AnnData, color: str = keys.DOMAIN, *, by: str = keys.SLIC
     columns = ends - share, at - 0.42, ends, at + 0.42, names, share, [colors[name] for name in names]
     boxes = hv.Rectangles(columns, vdims=["name", "share", "shade"])
     style(boxes, color="shade", line_color=None, tools=["hover"], hover_tooltips="@name: @share{0.0%}")
-    axes = named_axis("y", shares.index) | {"xlim": (0, 1), "xlabel": "share of spots"}
+    axes: dict[str, Any] = named_axis("y", shares.index) | {"xlim": (0, 1), "xlabel": "share of spots"}
     size = 420, int(np.clip(15 * len(shares), 260, 3000))
     return finish(boxes, f"Composition by {by}", size, key=Key(colors, title=color), **axes)
 

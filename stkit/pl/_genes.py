@@ -42,7 +42,8 @@ def violins(
     layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None, framewise=True)
     layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6, framewise=True)
     layers *= labels(lacking, angle=90)
-    axes = named_axis("x", colors, by) | {"ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
+    axes: dict[str, Any] = named_axis("x", colors, by)
+    axes |= {"ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}
     return finish(layers, title or numbers.title, (1000, 190), key=parts.key if split else None, **axes)
 
 

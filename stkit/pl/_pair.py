@@ -110,7 +110,7 @@ class Pair:
         mesh = style(hv.Curve(lines.reshape(-1, 2)), color=INK, line_width=0.7)
         factor, unit = (1, "µm") if self.frame.to_scale else (50 / self.frame.reach, "% of the frame")
         shift = Paint.of(factor * np.hypot(*(self.moved["after"] - self.moved["rigid"]).T))
-        title, key = (f"Warp ({unit})", shift.key) if self.move.warps else ("No warp was applied", None)
+        title, key = (f"Warp ({unit})", shift.key) if self.move.warped else ("No warp was applied", None)
         layer = Spots(self.moved["after"], self.frame, size).layer(shift, alpha=0.8)
         return square([layer, mesh], title, self.frame, size, key=key)
 
