@@ -3,13 +3,15 @@
 import numpy as np
 from scipy import sparse
 
-from stkit._core.neighbours import most_alike, spatial_graph
+from stkit._core.neighbours import links, most_alike, spatial_graph
+from stkit._core.pca import principal_axes
+from stkit._core.points import nearest
 from stkit._core.rows import log_normalize, row_sums, with_data
 from stkit._core.sampling import sample
 from stkit.embedding.inputs import match_batches
 from stkit.embedding.smoothing import centre_groups, diffusion_steps, slice_numbers, smooth
 
-_AXES = 40
+_AXES, _OTHER_AXES = 40, 3
 _CONTEXT_STEPS = 10  # of diffusion, for a second view of each spot that shows what surrounds it
 _COMPOSITION = 0.03  # prior variance of a slice's mean for what it is made of, against that between spots
 _LANDMARKS = 1500
@@ -37,15 +39,16 @@ class Reference:
 
     def place(
         self, counts: sparse.csr_matrix, xy: np.ndarray, rows: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The reference's `rows` and the spots of one new slice, matched in one space."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The reference's `rows` and one new slice's spots, matched in one space, and those spots' novelty."""
         x, means, scales = _standardised(counts)
         scores = _scores(x @ self.axes, xy, [np.arange(len(xy))])
         shift = (means * (self.scales.mean() / scales.mean()) - self.means) / self.scales
         scores += np.tile(self._composition(shift), 2)
         both, is_new = np.vstack([self.scores[rows], scores]), np.arange(len(rows) + len(xy)) >= len(rows)
         match_batches(both, is_new.astype(int), np.ones(len(both), bool), rng)
-        return both[~is_new], both[is_new]
+        old, new = both[~is_new], both[is_new]
+        return old, new, _novelty(old, new, _unexplained(x, self.axes, xy, rng), rng)
 
     def _composition(self, shift: np.ndarray) -> np.ndarray:
         """The posterior mean of the part of a shift in gene means that lies along the axes.
@@ -79,9 +82,21 @@ def _scores(own: np.ndarray, xy: np.ndarray, slices: list[np.ndarray]) -> np.nda
     return np.c_[local, smooth(local, graph, np.full(len(xy), _CONTEXT_STEPS))]
 
 
-def novelty(known: np.ndarray, new: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """d / (d + d₉₉), for the mean distance d to the nearest known points, and its 99th percentile among those."""
+def _unexplained(
+    x: sparse.csr_matrix, axes: np.ndarray, xy: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """How much further than its slice's usual each spot lies off the `axes`, along the main spatial patterns."""
+    around = nearest(xy, xy[sample(len(xy), _LANDMARKS, rng)], 7)[1]
+    means = (links(around, 1 / around.shape[1], len(xy)) @ x).toarray()
+    others = principal_axes(means - means @ axes @ axes.T, None, _OTHER_AXES, rng)
+    scores = _scores(x @ others, xy, [np.arange(len(xy))])
+    squares = ((scores - np.median(scores, axis=0)) ** 2).sum(axis=1)
+    return np.sqrt(np.maximum(squares - np.median(squares), 0))
+
+
+def _novelty(known: np.ndarray, new: np.ndarray, off: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """d / (d + d₉₉), for the distance d from the nearest known points, and its 99th percentile among those."""
     landmarks = known[sample(len(known), _LANDMARKS, rng)]
     usual = np.quantile(most_alike(landmarks, _NEAREST + 1, landmarks)[0].mean(axis=1), 0.99)
-    distances = most_alike(landmarks, _NEAREST, new)[0].mean(axis=1)
+    distances = np.hypot(most_alike(landmarks, _NEAREST, new)[0].mean(axis=1), off)
     return distances / (distances + usual + 1e-20)

@@ -10,7 +10,7 @@ from stkit._core.points import averager
 from stkit._core.rows import mix_rows
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread
-from stkit.embedding.projection import Reference, novelty
+from stkit.embedding.projection import Reference
 from stkit.embedding.smoothing import Pools, pool
 from stkit.errors import InputError
 from stkit.tl._embed import embedding
@@ -73,8 +73,10 @@ def project(
         share = min(1, _EXAMPLES / len(codes))
         examples = sides[0][sample(len(sides[0]), _EXAMPLES, random)]
         unlabelled = sides[1][sample(len(sides[1]), int(share * len(sides[1])), random)]
-        old, placed = fitted.place(counts[rows], pools.xy[rows], np.r_[examples, unlabelled], random)
-        results[2, rows], old = novelty(old, placed, random), old[: len(examples)]
+        old, placed, results[2, rows] = fitted.place(
+            counts[rows], pools.xy[rows], np.r_[examples, unlabelled], random
+        )
+        old = old[: len(examples)]
         if averaged:
             results[:2, rows] = average_nearest(old, names.to_numpy(float)[codes[examples]], placed)
         else:

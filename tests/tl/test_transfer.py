@@ -123,7 +123,7 @@ def test_awkward_slices_get_labels(case):
 def test_saved_results_label_a_slice_with_other_genes_and_mark_its_lesion(tmp_path):
     both = layered_tissue(n_slices=3, n_spots=900, n_genes=100, batch=0.3, lesion=[2])
     last = (both.obs["slice"] == "s3").to_numpy()
-    reference, new = both[~last].copy(), both[last].copy()[:, np.arange(99, 29, -1)].copy()
+    reference, new = both[~last].copy(), both[last].copy()[:, np.arange(70)[::-1]].copy()
     new.var_names = [name.upper() for name in new.var_names[:-5]] + list("vwxyz")
     tl.embed(reference)
     reference.obs["domain"], reference.obs["depth"] = (
