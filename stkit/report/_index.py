@@ -27,7 +27,7 @@ def index(out: str | Path, datasets: Mapping[str, Path | str]) -> Path:
     datasets
         For each name, its folder as a `Path`, or as a `str` the error that stopped it.
     """
-    out, rows, benchmarks = Path(out), [], {}
+    out, rows, benchmarks = Path(out), list[tuple[Any, ...]](), {}
     for name, folder in datasets.items():
         if isinstance(folder, str):
             rows.append((name, "failed", None, folder))

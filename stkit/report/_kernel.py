@@ -65,6 +65,6 @@ def warm_up() -> None:
     from stkit import pl
 
     settings.perform_document_validation = False  # a tenth of the drawing, for warnings that a report drops
-    for name in pl.__all__:
+    for name in dir(pl):
         getattr(pl, name)
     pl.page.to_html(pl.maps(np.eye(2), {"": np.arange(2)}))
