@@ -57,3 +57,18 @@ def cohort(sizes):
     donors, domains = np.divmod(np.repeat(np.arange(sizes.size), sizes.ravel()), sizes.shape[1])
     obs = {"donor": donors, "condition": np.where(donors < 4, "control", "ill"), "domain": domains}
     return AnnData(obs=pd.DataFrame(obs).rename(index=str))
+
+
+def smooth_genes(adata, rng, *, length, shared, n_genes=300, strength=0.5, level=3):
+    """The spots of `adata` with genes that are smooth random fields, `length` units long, and no more.
+
+    If `shared`, all slices show the same fields.
+    """
+    xy, slices = np.asarray(adata.obsm["spatial"], float), adata.obs["slice"].cat.codes.to_numpy()
+    xy = xy if shared else xy + 1000 * length * slices[:, None]
+    waves = np.cos(xy @ rng.normal(0, 1 / length, (2, 500)) + rng.uniform(0, 2 * np.pi, 500))
+    fields = waves @ rng.normal(0, np.sqrt(2 / 500), (500, n_genes))
+    counts = rng.poisson(level * rng.gamma(4, 1 / 4, (len(xy), 1)) * np.exp(strength * fields))
+    return AnnData(
+        sparse.csr_matrix(counts, dtype=np.float32), obs=adata.obs, obsm={"spatial": adata.obsm["spatial"]}
+    )

@@ -30,3 +30,5 @@ from ._neighbours import umap as umap
 from ._project import project as project
 from ._stack import stack as stack
 from ._transfer import transfer_labels as transfer_labels
+from ._trends import trend_curves as trend_curves
+from ._trends import trends as trends

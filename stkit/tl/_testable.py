@@ -40,7 +40,7 @@ def testable(adata: AnnData, layer: str | None, slice_key: str) -> tuple[sparse.
 def _rounded(values: sparse.csr_matrix) -> sparse.csr_matrix | None:
     """`values` without their rounding errors, if nearly all are whole numbers; else None."""
     whole = values.data.round()
-    close = np.isclose(values.data, whole, rtol=1e-4)
+    close = np.abs(values.data - whole) < 0.01
     return with_data(values, np.where(close, whole, values.data)) if close.mean() > 0.9 else None
 
 

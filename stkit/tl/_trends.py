@@ -1,0 +1,184 @@
+"""Genes that vary with a number, such as a distance or a slice's height."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from stkit import _access, keys
+from stkit._core import points
+from stkit.errors import InputError
+from stkit.metrics.differential import adjust
+from stkit.metrics.trends import Block, trend_test
+from stkit.tl._groups import as_list, groups_of
+from stkit.tl._testable import testable
+
+_TILES = 256  # of a slice, in which spots are pooled
+_ALL_TILES = 2048  # fewer in each slice of a long series
+_BASIS = 5  # cosines that a trend is made of
+_STEPS = 60  # of a curve
+_LEAST_SPOTS = 10  # in which a gene is detected
+
+
+def trends(
+    adata: AnnData,
+    key: str = "distance",
+    *,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+    spatial_key: str = keys.SPATIAL,
+) -> pd.DataFrame:
+    """Test each gene for a smooth trend, of any shape, along the number `obs[key]`; "z" is the slices' height.
+
+    Spots are pooled in tiles, and each slice has its own baseline. The test allows for each gene's own
+    smooth spatial pattern, which a specimen's slices may share. A number that is constant within slices is
+    tested between the slices of each specimen. Spots without a number are left out.
+
+    Returns
+    -------
+    One row for each `gene`, strongest first: where its curve has its `peak`, the `log2_fold_change` from
+    the curve's bottom to its top, the F `score`, `p_value` and `p_adjusted`. A gene in under ten spots is
+    not tested.
+    """
+    counts, depths, numbers = _expression(adata, key, layer, slice_key)
+    usable, (measured, panel) = np.isfinite(numbers) & (depths > 0), _access.panels(adata)
+    slices = {name: rows[usable[rows]] for name, rows in _access.slice_rows(adata, slice_key).items()}
+    slices = {name: rows for name, rows in slices.items() if len(rows)}
+    if any(np.ptp(numbers[rows]) for rows in slices.values()):
+        layouts, n_curves = _tiles(adata, slices, slice_key, spatial_key), _BASIS
+    else:
+        layouts = _series(adata, slices, slice_key)
+        n_curves = int(np.clip(len(slices) // 3, 1, _BASIS))
+    layouts = [layout for layout in layouts if layout[1].max() > 0 and np.ptp(numbers[layout[0]])]
+    if not layouts:
+        raise InputError(
+            f"obs[{key!r}] does not vary within any specimen. For groups, use compare_conditions."
+        )
+
+    quantiles = pd.Series(np.where(usable, numbers, np.nan)).rank(pct=True).to_numpy()
+    typical_depth = depths[usable].sum() / sum(tile.max() + 1 for _, tile, _, _ in layouts)
+    blocks = []
+    for rows, tile, positions, siblings in layouts:
+        mean, pooled_depths = points.averager(tile, depths[rows]), np.bincount(tile, depths[rows])
+        rates = _pool(counts, rows, tile) / pooled_depths[:, None]
+        basis = mean @ np.cos(np.pi * quantiles[rows, None] * np.arange(1, n_curves + 1))
+        genes = measured[np.unique(panel[rows])].all(axis=0)
+        blocks.append(Block(rates, pooled_depths / typical_depth, basis, mean @ positions, genes, siblings))
+    scores, p_values = trend_test(blocks)
+    p_values[counts.count_nonzero(axis=0) < _LEAST_SPOTS] = np.nan
+
+    curves = _curves(counts, depths, numbers, np.flatnonzero(usable), measured, panel)
+    table = pd.DataFrame(
+        {
+            "gene": adata.var_names,
+            "peak": curves.fillna(-1).idxmax().where(curves.max() > 0),
+            "log2_fold_change": np.log2((curves.max() + 0.01) / (curves.min() + 0.01)),
+            "score": np.where(np.isnan(p_values), np.nan, scores),
+            "p_value": p_values,
+            "p_adjusted": adjust(p_values),
+        }
+    )
+    return table.sort_values(["p_value", "score"], ascending=[True, False], ignore_index=True)
+
+
+def trend_curves(
+    adata: AnnData,
+    key: str = "distance",
+    *,
+    genes: str | Sequence[str],
+    by: str | None = None,
+    layer: str | None = None,
+    slice_key: str = keys.SLICE,
+) -> pd.DataFrame:
+    """The smoothed counts per 10,000 of `genes` along `obs[key]`, over all spots or in each group of `obs[by]`.
+
+    Returns
+    -------
+    One row for each point of a curve: `gene`, the columns named by `by` and `key`, and `expression`.
+    """
+    counts, depths, numbers = _expression(adata, key, layer, slice_key)
+    names, (measured, panel) = list(dict.fromkeys(as_list(genes))), _access.panels(adata)
+    places = {name: place for place, name in enumerate(adata.var_names)}
+    columns = [_access.lookup(places, name, "var_names") for name in names]
+    counts, measured, usable = counts[:, columns], measured[:, columns], np.isfinite(numbers) & (depths > 0)
+    groups = np.zeros(adata.n_obs) if by is None else groups_of(adata, by)
+
+    tables = []
+    for group, rows in pd.Series(np.flatnonzero(usable)).groupby(groups[usable], observed=True):
+        curves = _curves(counts, depths, numbers, rows.to_numpy(), measured, panel).set_axis(names, axis=1)
+        table = (
+            curves.rename_axis(index=key, columns="gene").unstack().dropna().reset_index(name="expression")
+        )
+        tables.append(table if by in (None, key) else table.assign(**{str(by): group}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _expression(
+    adata: AnnData, key: str, layer: str | None, slice_key: str
+) -> tuple[sparse.csr_matrix, np.ndarray, np.ndarray]:
+    """Counts, each spot's depth in units of 10,000, and its number."""
+    column = _access.lookup(adata.obs, keys.SLICE_Z if key == "z" and key not in adata.obs else key, "obs")
+    if not pd.api.types.is_numeric_dtype(column) or column.nunique() < 2:
+        raise InputError(f"obs[{column.name!r}] must hold numbers that vary. For groups, use markers.")
+    counts, factors = testable(adata, layer, slice_key)
+    depths = np.divide(1, factors, out=np.zeros(adata.n_obs), where=factors > 0)
+    return counts, depths, column.to_numpy(float, na_value=np.nan)
+
+
+# A block's rows, the tile and the position of each, and the number of its siblings.
+Layout = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+
+
+def _tiles(adata: AnnData, slices: dict[str, np.ndarray], slice_key: str, spatial_key: str) -> list[Layout]:
+    """Each slice as a block of compact tiles."""
+    xy, n_tiles = (
+        _access.positions(adata, spatial_key, slice_key),
+        np.clip(_ALL_TILES // len(slices), 32, _TILES),
+    )
+    specimens = [slices.keys() & names for names in _access.specimens(adata, slice_key).values()]
+    siblings = {name: len(names) for names in specimens for name in names}
+    return [
+        (rows, points.group(xy[rows], n_tiles), xy[rows], siblings[name]) for name, rows in slices.items()
+    ]
+
+
+def _series(adata: AnnData, slices: dict[str, np.ndarray], slice_key: str) -> list[Layout]:
+    """Each specimen as a block with one tile for each slice, at its height or else its place in the order."""
+    heights, layouts = np.asarray(adata.obs.get(keys.SLICE_Z, np.full(adata.n_obs, np.nan)), float), []
+    for names in _access.specimens(adata, slice_key).values():
+        if parts := [slices[name] for name in names if name in slices]:
+            rows, tile = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+            z = heights[rows] if np.isfinite(heights[rows]).all() else tile
+            layouts.append((rows, tile, z[:, None], 1))
+    return layouts
+
+
+def _pool(counts: sparse.csr_matrix, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The sums of those `rows` that have each label."""
+    shape = labels.max() + 1, counts.shape[0]
+    return (sparse.csr_matrix((np.ones(len(rows), np.float32), (labels, rows)), shape) @ counts).toarray()
+
+
+def _curves(
+    counts: sparse.csr_matrix,
+    depths: np.ndarray,
+    numbers: np.ndarray,
+    rows: np.ndarray,
+    measured: np.ndarray,
+    panel: np.ndarray,
+) -> pd.DataFrame:
+    """Counts over depth, as steps × genes: in steps of equally many spots, each blended with its neighbours."""
+    levels, step = np.unique(numbers[rows], return_inverse=True)
+    blend = np.eye(min(len(levels), _STEPS))
+    if len(levels) > _STEPS:
+        edges = np.quantile(numbers[rows], np.arange(1, _STEPS) / _STEPS)
+        step = np.unique(np.searchsorted(edges, numbers[rows]), return_inverse=True)[1]
+        levels, order = np.bincount(step, numbers[rows]) / np.bincount(step), np.arange(step.max() + 1)
+        blend = np.exp(-((order[:, None] - order) ** 2) / 4)
+    by_panel = sparse.csr_matrix((depths[rows], (step, panel[rows])), (len(levels), len(measured)))
+    exposure = by_panel @ measured
+    with np.errstate(invalid="ignore", divide="ignore"):
+        smooth = blend @ _pool(counts, rows, step) / (blend @ exposure)
+    return pd.DataFrame(np.where(exposure > 0, smooth, np.nan), levels)
