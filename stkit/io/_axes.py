@@ -31,7 +31,7 @@ def axes(headings: Iterable[Any], spatial_key: str | None = None) -> list[Any]:
     if spatial_key:
         named = [given[name] for name in map(plain, spatial_key.split(",")) if name in given]
         return named if len(named) == 2 else []
-    pairs = {}
+    pairs: dict[str, list[Any]] = {}
     for name in given:
         if (found := _AXIS.fullmatch(name)) and found["axis"] in _Y and not re.search("min|max|array", name):
             y = name[: found.start("axis")] + _Y[found["axis"]] + name[found.end("axis") :]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
+from anndata import AnnData, concat
 from anndata.utils import make_index_unique
 from scipy import sparse
 
@@ -43,23 +43,27 @@ def combine(slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoin
     columns, measured = _match_genes(dict(zip(names, parts, strict=True)), min_slices, allow_disjoint)
     var = _join_var(parts, columns)
     check_size("The dataset", spots=sum(map(len, parts)), genes=len(var), slices=len(parts))
-
-    def stacked(matrices: list[Any]) -> sparse.csr_matrix:
-        blocks = [into_columns(*pair, len(var)) for pair in zip(matrices, columns, strict=True)]
-        check_size("The dataset", nonzeros=sum(block.nnz for block in blocks))
-        return sparse.vstack(blocks, format="csr")
-
-    adata = AnnData(stacked([part.X for part in parts]), obs=_join_obs(names, parts), var=var)
-    for layer in named_layers(parts[0]):
-        if all(layer in part.layers for part in parts):
-            adata.layers[layer] = stacked([part.layers[layer] for part in parts])
-    adata.obsm.update(_join_obsm(parts, adata.obs_names))
+    obs, starts = _join_obs(names, parts), np.cumsum([0, *map(len, parts)])
+    matrices = [into_columns(part.X, own, len(var)) for part, own in zip(parts, columns, strict=True)]
+    check_size("The dataset", nonzeros=sum(matrix.nnz for matrix in matrices))
+    layers = [name for name in named_layers(parts[0]) if all(name in part.layers for part in parts)]
+    arrays = [key for key in parts[0].obsm if key not in _STALE and _have_alike(parts, key)]
+    blocks = []
+    for part, matrix, own, start in zip(parts, matrices, columns, starts, strict=False):
+        blocks.append(block := AnnData(matrix, obs.iloc[start : start + len(part), :0], var[[]]))
+        block.layers.update({name: into_columns(part.layers[name], own, len(var)) for name in layers})
+        for key in arrays:
+            array = part.obsm[key]
+            block.obsm[key] = array.set_axis(block.obs_names) if isinstance(array, pd.DataFrame) else array
+        block.obsm[keys.SPATIAL] = np.asarray(part.obsm[keys.SPATIAL], float)
+    adata = concat(blocks)
+    adata.obs, adata.var = obs, var
     images = {library_key(name): library(part) for name, part in zip(names, parts, strict=True)}
     if any(images.values()):
         adata.uns["spatial"] = {key: entry for key, entry in images.items() if entry}
     if any("log1p" in part.uns for part in parts):
         adata.uns["log1p"] = {"base": None}
-    _record_genes(adata, measured, [np.sum(own < 0) for own in columns])
+    _record_genes(adata, measured, [int(np.sum(own < 0)) for own in columns])
     inputs = {
         name: part.uns.get(keys.UNS, {}).get("inputs", ()) for name, part in zip(names, parts, strict=True)
     }
@@ -228,22 +232,7 @@ def _join_tables(tables: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.DataFrame(joined, pd.RangeIndex(sum(map(len, tables))))
 
 
-def _join_obsm(parts: list[AnnData], spots: pd.Index) -> dict[str, Any]:
-    """The arrays that all slices have in one type and width."""
-    width = min(part.obsm[keys.SPATIAL].shape[1] for part in parts)
-    joined: dict[str, Any] = {
-        keys.SPATIAL: np.concatenate(
-            [np.asarray(part.obsm[keys.SPATIAL], float)[:, :width] for part in parts]
-        )
-    }
-    for key in (key for key in parts[0].obsm if key not in {*_STALE, keys.SPATIAL}):
-        arrays = [part.obsm.get(key) for part in parts]
-        if all(isinstance(array, pd.DataFrame) for array in arrays):
-            joined[key] = pd.concat(arrays).set_axis(spots)
-        elif len({np.shape(array)[1:] for array in arrays}) > 1:
-            continue
-        elif all(map(sparse.issparse, arrays)):
-            joined[key] = sparse.vstack(arrays, "csr")
-        elif all(isinstance(array, np.ndarray) for array in arrays):
-            joined[key] = np.concatenate(arrays)
-    return joined
+def _have_alike(parts: list[AnnData], key: str) -> bool:
+    """Whether all slices have `obsm[key]`, in one width, and as tables or as arrays."""
+    arrays = [part.obsm.get(key) for part in parts]
+    return len({(isinstance(array, pd.DataFrame), np.shape(array)[1:]) for array in arrays}) == 1

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -50,31 +51,34 @@ def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None
     """Each name's row in `table`, or -1, and the column that names most spots, if any. `key` says which."""
     columns = [key] if key is not None else [name for name in table if not _axes.is_axis(name)]
     columns.sort(key=lambda name: (is_row_numbers(table[name]), not is_name(name)))
-    options = {name: table[name] for name in columns}
+    # Names are text or whole numbers, so columns of other numbers are not worth comparing.
+    options = {name: table[name] for name in columns if table[name].dtype.kind != "f" or is_name(name)}
     grid = [heading(table, axis) for axis in "xy"]
     if all(grid) and np.isfinite(_axes.xy_in_names(names[:1])).all():
         places = _axes.xy_of(table, grid, path).tolist()
         options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in places])
-    best: tuple[np.ndarray, Any] = np.full(len(names), -1), None
-    for loosely in (False, True):
-        ours = names.str.replace(_DECORATION, "", regex=True) if loosely else names
-        for name, column in options.items():
-            if (best[0] >= 0).sum() >= min(len(names), len(table)) or (ours.has_duplicates and loosely):
-                break
-            theirs = pd.Index(column.astype(str), dtype=object)
-            theirs = theirs.str.replace(_DECORATION, "", regex=True) if loosely else theirs
-            first = np.arange(len(theirs)) if theirs.is_unique else np.flatnonzero(~theirs.duplicated())
-            at = (theirs if theirs.is_unique else theirs[first]).get_indexer(ours)
-            if (at >= 0).sum() > (best[0] >= 0).sum():
-                best, chosen, spelt = (np.where(at >= 0, first[at], -1), name), theirs, ours
-    if best[1] is not None and chosen.has_duplicates:
-        clash = chosen.duplicated() & chosen.isin(spelt) & ~table.duplicated().to_numpy()
-        if clash.any():
-            raise InputError(
-                f"{path} lists {examples(chosen[clash])} twice, differently. Keep one row a spot, "
-                "or name the column of spot names as `barcode_key`."
+    rows, key, most = np.full(len(names), -1), None, min(len(names), len(table))
+    for loosely, name in product((False, True), options):
+        ours, theirs = names, pd.Index(options[name].astype(str), dtype=object)
+        if loosely:
+            ours, theirs = (text.str.replace(_DECORATION, "", regex=True) for text in (ours, theirs))
+        first = np.arange(len(theirs)) if theirs.is_unique else np.flatnonzero(~theirs.duplicated())
+        at = (theirs if theirs.is_unique else theirs[first]).get_indexer(ours)
+        if np.sum(at >= 0) > np.sum(rows >= 0) and not (loosely and ours.has_duplicates):
+            rows, key = np.where(at >= 0, first[at], -1), name
+            twice = (
+                []
+                if theirs.is_unique
+                else theirs[theirs.duplicated() & theirs.isin(ours) & ~table.duplicated().to_numpy()]
             )
-    return best
+        if np.sum(rows >= 0) >= most:
+            break
+    if key is not None and len(twice):
+        raise InputError(
+            f"{path} lists {examples(twice)} twice, differently. Keep one row a spot, "
+            "or name the column of spot names as `barcode_key`."
+        )
+    return rows, key
 
 
 def _no_match(path: Path, names: pd.Index, column: pd.Series, found: int) -> InputError:
@@ -127,7 +131,7 @@ def join_positions(
     if barcode_key:
         _access.lookup(table, barcode_key, str(path))
     rows, key = match_rows(names, table, path, barcode_key) if named else (np.full(len(names), -1), None)
-    found = np.sum(rows >= 0)
+    found = int(np.sum(rows >= 0))
     if found < len(names) and not (barcode_key and found):
         ids = [name for name in table if name not in axes and (name == key or _names_rows(table, name))]
         numbered = is_row_numbers(names)
@@ -186,7 +190,7 @@ def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
     """Each spot's label, missing where the file gives none."""
     table = read_table(path, "a table of labels", known=names, ragged=True)
     rows, key = match_rows(names, table, path)
-    found = np.sum(rows >= 0)
+    found = int(np.sum(rows >= 0))
     if not found or (is_row_numbers(names) and rows[0] < 0 and found < len(table)):
         raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
     others = [name for name in table if name not in (key, "")]

@@ -6,8 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from stkit.errors import InputError
-from stkit.io._axes import axes
+from stkit.io._axes import axes, xy_in_names
 from stkit.io._text import first_rows, heading
 
 _TABLE = r"\.(csv|tsv|txt|xlsx)"
@@ -200,10 +203,12 @@ def _by_header(counts: Path, sample: str, listing: list[Path]) -> dict[str, Path
         owned = [
             file for file in tables if not owners[file] and re.findall(r"\d+", file.name) in ([], digits)
         ]
-    placed = [file for file in owned if axes(_header(file))]
-    if len(placed) != 1 or (_prefix(_TABLE, counts) is not None and axes(_header(counts))):
-        return {}
-    return {"coordinates": placed[0]}
+    placed = [file for file in owned if axes(head := _header(file)) and len(head) < 40]
+    if len(placed) == 1 and _prefix(_TABLE, counts) is not None:
+        rows = first_rows(counts)
+        if axes(rows[0][:100]) or np.isfinite(xy_in_names(pd.Index([rows[0][-1], rows[-1][0]]))).any():
+            return {}
+    return {"coordinates": placed[0]} if len(placed) == 1 else {}
 
 
 def _beside(sample: str, rivals: set[str], pattern: str, listing: list[Path], lone: bool) -> Path | None:

@@ -13,7 +13,7 @@ from stkit.errors import InputError
 from stkit.io._combine import combine
 from stkit.io._limits import check_size
 from stkit.io._locate import default_name
-from stkit.io._source import Source, read_each
+from stkit.io._source import Source, read_alone, read_each
 from stkit.io._text import PathLike
 
 
@@ -58,23 +58,10 @@ def read_slice(
     Counts in `X`, positions in `obsm["spatial"]`, and the tissue image, if any, in `uns["spatial"]`.
     Unlike `read_slices`, it does not hash the files.
     """
-    found = sources(
-        path,
-        coordinates=[coordinates],
-        labels=[labels],
-        um_per_unit=um_per_unit,
-        bin_size=bin_size,
-        slice_key=slice_key,
-        spatial_key=spatial_key,
-        barcode_key=barcode_key,
-        not_genes=not_genes,
-    )
-    if len(found) > 1 and found[0].part:
-        raise InputError(
-            f"{path} holds {len(found)} slices, by {found[0].part[0]!r}. Read it with read_slices, "
-            "or set `slice_key` if that is wrong."
-        )
-    return next(read_each(found, hashed=False))
+    files = _path(path), _path(coordinates), _path(labels)
+    options: dict[str, Any] = {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
+    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": _joined(not_genes)}
+    return read_alone(Source(default_name(files[0]), *files, **options))
 
 
 def read_slices(
@@ -153,8 +140,7 @@ def sources(
         return [None] * size if values is None else list(values)
 
     options: dict[str, Any] = {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
-    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key}
-    options["not_genes"] = not_genes if isinstance(not_genes, str | None) else ",".join(not_genes)
+    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": _joined(not_genes)}
     coordinates = each("coordinates", coordinates, len(files), "path")
     labels, found = each("labels", labels, len(files), "path"), []
     for path, xy, label in zip(files, coordinates, labels, strict=True):
@@ -168,6 +154,10 @@ def sources(
 
 def _path(path: PathLike | None) -> Any:
     return None if path is None else Path(path).expanduser().absolute()
+
+
+def _joined(names: str | Sequence[str] | None) -> str | None:
+    return names if isinstance(names, str | None) else ",".join(names)
 
 
 def _distinct_names(found: list[Source]) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stkit import _access, keys
+from stkit import keys
 from stkit.errors import InputError
 from stkit.io import _anndata, _axes, _join, _stereo, _tables, _tenx
 from stkit.io._images import library, library_key
@@ -20,7 +20,7 @@ from stkit.io._locate import Located, locate
 from stkit.io._store import input_hash
 from stkit.io._text import first_rows, logger, plain, reading
 from stkit.io._tidy import tidy
-from stkit.pp._sections import section_key, section_labels
+from stkit.pp._sections import LABEL, section_key, section_labels
 
 _READERS = {
     "tenx": _tenx.read_tenx,
@@ -156,38 +156,58 @@ class Source:
         return adata
 
 
-def read_each(sources: Iterable[Source], *, hashed: bool = True) -> Iterator[AnnData]:
+def read_alone(source: Source) -> AnnData:
+    """A file that must hold one slice, in one pass and without its hash."""
+    source.files()
+    whole = _read_files(found := source._locate())
+    _require_one_section(whole, source, found)
+    return source._describe(whole, library(whole), found, "")
+
+
+def read_each(sources: Iterable[Source]) -> Iterator[AnnData]:
     """`Source.read` for each source in turn. A file is read once for its slices that follow each other."""
     for found, group in groupby(sources, Source._locate):
         whole = None
         for source in group:
             with ThreadPoolExecutor(1) as beside:
-                digest = beside.submit(source.digest if hashed else str)
-                if whole is None or not source.part:
-                    whole = _READERS[found.kind](found)
-                    if libraries := _tenx.read_libraries(found):
-                        whole.uns["spatial"] = libraries
-            yield source._describe(*_select(whole, source, found), found, digest.result())
+                digest = beside.submit(source.digest)
+                if whole is None:
+                    whole = _read_files(found)
+            if source.part:
+                yield source._describe(*_select(whole, source, source.part[1]), found, digest.result())
+                continue
+            if found.kind != "anndata":  # which `Source.parts` always examines
+                _require_one_section(whole, source, found)
+            yield source._describe(whole, library(whole), found, digest.result())
+            whole = None
 
 
-def _select(whole: AnnData, source: Source, found: Located) -> tuple[AnnData, dict]:
-    """A source's spots, and their entry of `uns["spatial"]`."""
-    # Of AnnData, `Source.parts` has seen all that there is to see.
-    sections = source._sections(whole) if source.part or found.kind != "anndata" else None
-    if sections is None:
-        return whole, library(whole)
-    if not source.part:
-        raise InputError(f"{source.path} holds several sections. Set `slice_key` to {sections.name!r}.")
-    _access.lookup(
-        dict.fromkeys(sections.cat.categories), source.part[1], f"{sections.name} of {source.path}"
-    )
-    adata = whole[(sections == source.part[1]).to_numpy()].copy()
-    if keys.CONDITION in whole.obs:  # a subset forgets the other categories, and so the reference
-        adata.obs[keys.CONDITION] = (
-            adata.obs[keys.CONDITION].astype(object).astype(whole.obs[keys.CONDITION].dtype)
+def _read_files(found: Located) -> AnnData:
+    adata = _READERS[found.kind](found)
+    if libraries := _tenx.read_libraries(found):
+        adata.uns["spatial"] = libraries
+    return adata
+
+
+def _require_one_section(adata: AnnData, source: Source, found: Located) -> None:
+    one_frame = found.kind in ("merscope", "cosmx", "gem", "gef") and not source.slice_key
+    if not one_frame and (sections := source._sections(adata)) is not None:
+        raise InputError(
+            f"{source.path} holds {sections.nunique()} slices. Read it with read_slices or `stkit run`, and "
+            f"`slice_key` set to {sections.name!r}. If it is one slice, set `slice_key` to 'slice'."
         )
+
+
+def _select(whole: AnnData, source: Source, name: str) -> tuple[AnnData, dict]:
+    """The spots of one section of a file, and its entry of `uns["spatial"]`."""
+    sections = source._sections(whole)
+    if sections is None or name not in sections.cat.categories:
+        raise InputError(f"{source.path} no longer holds the slice {name!r}. List its slices again.")
+    adata = whole[(sections == name).to_numpy()].copy()
+    if keys.CONDITION in whole.obs:  # a subset forgets the other categories, and so the reference
+        adata.obs[keys.CONDITION] = whole.obs[keys.CONDITION].array[(sections == name).to_numpy()]
     stored = whole.uns.get("spatial")
-    return adata, stored.get(library_key(source.part[1]), {}) if isinstance(stored, dict) else {}
+    return adata, stored.get(library_key(name), {}) if isinstance(stored, dict) else {}
 
 
 def _is_annotated(found: Located) -> bool:
@@ -200,14 +220,10 @@ def _is_annotated(found: Located) -> bool:
         head, *rows = first_rows(found.files["counts"])
         notes = _tables.annotations(head, found)
         last = max((n for n, name in enumerate(head[:40]) if name in notes), default=0)
-        for n, column in enumerate(zip(head, *rows, strict=False)):
-            if n <= last or column[0] in notes or column[-1][:1].isalpha():
-                columns.append(column)
-    if (
-        found.kind in ("table", "tenx")
-        and path.is_file()
-        and not re.search("geojson|^cells|tissue_pos", path.name)
-    ):
+        for n, (name, *cells) in enumerate(zip(head, *rows, strict=False)):
+            if n <= last or name in notes or "".join(cells[:1])[:1].isalpha():
+                columns.append((name, *cells))
+    if found.kind in ("table", "tenx") and re.search(r"^(?!cells|.*tissue_pos).*\.(csv|t|xlsx)", path.name):
         columns += zip(*first_rows(path), strict=False)
-    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1]
-    return any(plain(name) == "z" or not _axes.is_axis(name) for name in repeating if name != "selected")
+    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1 and name != "selected"]
+    return any(plain(name) == "z" or not (_axes.is_axis(name) or LABEL.search(name)) for name in repeating)

@@ -106,9 +106,11 @@ def read_count_table(found: Located) -> AnnData:
 
 def _read_positions(found: Located) -> tuple[pd.DataFrame, list[Any]]:
     """The coordinates file. A vendor's has dozens of measurements, which are not read."""
-    path, keep = found.files["coordinates"], []
+    path = found.files["coordinates"]
+    keep: list[Any] = []
     if found.kind != "table" and (axes := _axes.axes(head := first_rows(path)[0], found.spatial_key)):
-        keep = [name for name in head if _join.is_name(name) or plain(name) in ("fov", "area", "areaum2")]
+        needed = ("fov", "area", "areaum2") if found.kind == "cosmx" else ()
+        keep = [name for name in head if _join.is_name(name) or plain(name) in needed]
         keep += [head[0], *axes, found.barcode_key, *(found.slice_key or "").split(",")]
     return _join.read_positions(path, found.spatial_key, keep)
 

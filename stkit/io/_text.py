@@ -126,7 +126,7 @@ def _start(stream: IO[str], path: Path) -> tuple[str, int, list[str], list[list[
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in body[-3:]]
     everywhere = [mark for mark in "\t;," if all(mark in line for line in unquoted)]
     separator = [*everywhere, *(mark for mark in "\t;, " if mark in "".join(unquoted)), ","][0]
-    rows = [[cell.strip() for cell in next(_split([line], separator))] for line in body]
+    rows = [list(map(str.strip, next(_split([line], separator)))) for line in body]
     while len(rows) > 1 and rows[0][0] and not any(rows[0][1:]) and any(rows[-1][1:]):  # a title
         del rows[0], body[0]
     if len(rows) > 1 and all(len(row) == len(rows[0]) + 1 for row in rows[1:]):
@@ -176,7 +176,7 @@ def read_table(
                     if "".join(row[len(names) :]).strip() or (len(row) < len(names) and not ragged):
                         raise _ragged(path, lines[-1], len(row), len(names))
                     row += [""] * len(names)
-                cells += [row[n].strip() for n in wanted]
+                cells += map(str.strip, map(row.__getitem__, wanted))
     if not lines:
         raise InputError(f"{path} has a header but no rows. Export it again.")
     table = _frame(np.array(cells, object).reshape(len(lines), -1), lines, [names[n] for n in wanted], path)
@@ -249,15 +249,18 @@ def read_matrix(
         check_size(str(path), spots=len(head))
 
         def holds_words(n: int) -> bool:
-            words = (not is_number(row[n]) for row in sample if n < len(row) and row[n] not in MISSING)
-            return next(words, False) and all(words)
+            if n < len(sample[0]) and sample[0][n].isdigit():
+                return False
+            cells = [row[n] for row in sample if n < len(row) and row[n] not in MISSING]
+            return bool(cells) and not any(map(is_number, cells))
 
         picked = as_text(head)
         is_text = np.array(
             [not n or not name or name in picked or holds_words(n) for n, name in enumerate(head)]
         )
         rest = (item for item in enumerate(chain(top[1:], stream), skipped + 2) if item[1].strip(_BLANK))
-        blocks, texts, lines, stored = [], [], [], 0
+        lines: list[int] = []
+        blocks, texts, stored = [], [], 0
         while block := dict(islice(rest, max(1, _BLOCK // len(head)))):
             values, text = _parse_block(block, is_text, separator, path)
             blocks.append(values)

@@ -1,6 +1,5 @@
 """What is the same for every format: genes have names and are genes, and spots are on the tissue."""
 
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +32,12 @@ def assemble(values: Any, spots: Any, var: pd.DataFrame, path: Path) -> AnnData:
     return AnnData(values, obs=pd.DataFrame(index=spots), var=var.set_axis(unique_names(var.index)))
 
 
-def tidy(adata: AnnData, path: Path, not_genes: Container[str]) -> tuple[AnnData, dict[str, int]]:
+def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dict[str, int]]:
     """One slice's counts of genes on the tissue, and the numbers of spots and features that were left out."""
     adata = pp.find_counts(adata)
     adata.var = _by_symbol(adata.var)
     names = adata.var_names.astype(str)
-    genes = ~names.str.match(_CONTROL) & np.array([name not in not_genes for name in names], bool)
+    genes = ~names.str.match(_CONTROL) & ~names.isin(not_genes)
     for _, kinds in adata.var.select_dtypes(exclude="number").items():
         if (expression := kinds.isin(["Gene Expression"]).to_numpy()).any():
             genes &= expression

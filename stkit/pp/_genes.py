@@ -39,11 +39,10 @@ def union_columns(
     """For each `var` table, its genes' places in the union of all, which is in order of first appearance."""
     if all(table.index.equals(tables[0].index) for table in tables):
         return [np.arange(len(table)) for table in tables]
-    for name, table in zip(names, tables, strict=True):
-        if is_row_numbers(table.index) and not (allow_disjoint or symbol_column(table)):
-            raise InputError(
-                f"The genes of {name} are numbered, so they cannot be matched. Give it gene names."
-            )
+    if not allow_disjoint and all(
+        is_row_numbers(table.index) and not symbol_column(table) for table in tables
+    ):
+        raise InputError(f"The genes of {names[0]} are numbered, so they cannot be matched. Give them names.")
     spellings = [_spellings(table) for table in tables]
     # A slice that has both IDs and symbols links those that have only one of them.
     hub = int(np.argmax([(spelling != "").any(axis=1).sum() for spelling in spellings]))

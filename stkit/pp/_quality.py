@@ -62,43 +62,18 @@ def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = ke
 
     A piece has at least 20 spots and about 5% as many as the largest. Stray spots join the nearest piece.
     """
+    from stkit._core import points
+
     xy, numbers = _access.positions(adata, spatial_key, slice_key), np.ones(adata.n_obs, int)
     for rows in _access.slice_rows(adata, slice_key).values():
-        numbers[rows] = _pieces(xy[rows])
+        numbers[rows] += points.pieces(xy[rows])
     return numbers
-
-
-def _pieces(xy: np.ndarray) -> np.ndarray:
-    from scipy.sparse.csgraph import connected_components
-
-    from stkit._core.points import nearest
-
-    points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
-    ends = nearest(points, points, 16)[1]
-    starts = np.broadcast_to(ends[:, :1], ends.shape).ravel()
-    graph = sparse.csr_matrix((np.ones(ends.size), (starts, ends.ravel())))
-    # Mutual neighbours adapt to the density, and a stray spot has few in common with any of its own.
-    mutual = graph.minimum(graph.T)
-    group = connected_components((mutual @ mutual).multiply(mutual) > 7, directed=False)[1]
-    sizes = np.bincount(group)
-    solid = sizes[group] >= max(20, 0.05 * sizes.max())
-    if len(np.unique(group[solid])) < 2:
-        return np.ones(len(xy), int)
-    group = np.unique(group[solid], return_inverse=True)[1][nearest(points[solid], points)[1][:, 0]]
-    # A sparse layer joins its two sides along a whole front; a few strays do not.
-    member = sparse.csr_matrix((np.ones(len(group)), (np.arange(len(group)), group)))
-    side = np.sqrt(np.bincount(group))
-    joined = (member.T @ mutual @ member).toarray() > np.maximum(8, 0.15 * np.minimum.outer(side, side))
-    piece = connected_components(joined, directed=False)[1][group][nearest(points, xy)[1][:, 0]]
-    return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece] + 1
 
 
 def split_pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> AnnData:
     """A copy in which each of several `pieces` of a slice A is a slice of its own: A_1, A_2 and so on."""
-    piece, slices = (
-        pieces(adata, slice_key=slice_key, spatial_key=spatial_key),
-        _access.slice_rows(adata, slice_key),
-    )
+    piece = pieces(adata, slice_key=slice_key, spatial_key=spatial_key)
+    slices = _access.slice_rows(adata, slice_key)
     split, codes = adata.to_memory(copy=True), np.empty(adata.n_obs, int)
     names: list[str] = []
     images = split.uns.get("spatial", {})

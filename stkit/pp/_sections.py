@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from stkit.errors import InputError
 _SLICE_COLUMNS = ("library_id", "slice_id", "section", "sample", "sample_id", "batch")
 # Headings only decide where the positions cannot.
 _ORIGIN = re.compile(r"(?i)orig.?ident|sample|section|slice|slide|library|bregma|animal|embryo|donor|patient")
-_LABEL = re.compile(
+LABEL = re.compile(
     r"(?i)label|annot|truth|layer|domain|type|class|clust|leiden|louvain|region|niche|fov|field|tile"
 )
 _PLANE = re.compile(r"(?i)plane|^z.?(index|level)")  # focal planes of one section
@@ -105,20 +106,20 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
     closest = np.flatnonzero((partner[partner] != np.arange(n)) | (partner > np.arange(n)))  # each pair once
     closest = closest[np.argsort(distances[closest, 0], kind="stable")]
 
-    def overlap(group: np.ndarray) -> bool:
+    def overlap(group: np.ndarray) -> Any:
         own = group[neighbours] == group[:, None]
         covered = ~own[:, 0] & (distances[:, 0] <= 0.75 * np.where(own, distances, np.inf).min(axis=1))
         return np.mean(np.bincount(group, covered) / np.bincount(group)) > 0.25
 
-    def repel(group: np.ndarray) -> bool:
+    def repel(group: np.ndarray) -> Any:
         chance = np.sum((np.bincount(group) / n) ** 2)
         pairs = closest[: max(n // 20, int(np.ceil(10 / chance)))]
         together = np.sum(group[pairs] == group[partner[pairs]])
         return not one_lattice and len(pairs) * chance > 9.9 and together < 0.2 * chance * len(pairs)
 
     certain, doubtful = [], []
-    for name, column in _candidates(obs.iloc[rows], xy[rows]).items():
-        label = bool(_LABEL.search(str(name)))
+    for name, column in (obs.iloc[rows] if one_lattice else _candidates(obs.iloc[rows], xy[rows])).items():
+        label = bool(LABEL.search(str(name)))
         hinted = name in likely or (bool(_ORIGIN.search(str(name))) and not label)
         if not hinted and (one_lattice or (label and not crowded)):
             continue

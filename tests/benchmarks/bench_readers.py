@@ -181,4 +181,16 @@ def limits(root):
         yield {"h5ad, under a 3 GB cap": name} | fresh(attempt, path, 3 * 10**9)
 
 
-PARTS = [peers, tables, limits]
+def combining(root):
+    parts = {}
+    for name in "abcd":
+        genes = pd.DataFrame(index=[f"g{n}" for n in RNG.permutation(18_000)[:17_000]])
+        values = counts(20_000, 17_000, 0.02).astype("f4")
+        parts[name] = anndata.AnnData(values, var=genes, obsm={"spatial": RNG.random((20_000, 2))})
+    calls = {"io.combine": partial(io.combine, parts)}
+    calls["anndata.concat"] = partial(anndata.concat, parts, join="outer", label="slice", index_unique="-")
+    for name, call in calls.items():
+        yield {"Four slices of 20,000 × 17,000, other genes in each": name, "Seconds": seconds(call)}
+
+
+PARTS = [peers, tables, limits, combining]

@@ -48,7 +48,7 @@ def test_saved_results_open_in_scanpy_and_squidpy(tmp_path, adata):
     assert "format_version" not in adata.uns["stkit"]
     for read in (io.load, scanpy.read_h5ad):
         back = read(tmp_path / "new/results.h5ad")
-        assert back.uns["stkit"]["format_version"] == 1
+        assert back.uns["stkit"]["format_version"] == io.FORMAT_VERSION
         assert list(back.obs["slice"].cat.categories) == list(back.uns["stkit"]["genes"]["slice"]) == NAMES
         assert (back.X != adata.X).nnz == (back.obsp["alignment"] != adata.obsp["alignment"]).nnz == 0
         assert back.raw.shape == adata.shape
@@ -72,9 +72,9 @@ def test_a_slice_never_shows_anothers_image(adata, make_slice):
 def test_a_newer_format_is_refused(tmp_path, adata):
     io.save(adata, tmp_path / "a.h5ad")
     with h5py.File(tmp_path / "a.h5ad", "r+") as file:
-        file["uns/stkit/format_version"][()] = 2
+        file["uns/stkit/format_version"][()] = 99
     for read in (io.load, io.read_slices):
-        with pytest.raises(InputError, match=r"a\.h5ad has format version 2.*Upgrade"):
+        with pytest.raises(InputError, match=r"a\.h5ad has format version 99.*Upgrade"):
             read(tmp_path / "a.h5ad")
 
 
@@ -130,6 +130,10 @@ def test_csv_export(tmp_path, adata):
     assert (tmp_path / "matches.csv").read_text().splitlines()[1:] == ["a/b,s1,'=1+1,s2,0.25"]
     assert len(pd.read_csv(tmp_path / "domains.csv")) == 12
     assert (tmp_path / "loupe/1_a_b.csv").read_text() == "Barcode,domain\ns0,1\ns1,2\ns2,1\ns3,2\n"
+    adata.obs["donor"], adata.obs["domain_confidence"], adata.obs["domain_edited"] = "p", 0.5, "=WM"
+    io.export_csv(adata, tmp_path)
+    assert (tmp_path / "domains.csv").read_text().splitlines()[1] == "a/b,s0,1,'=WM,0.5,p"
+    assert (tmp_path / "loupe/1_a_b.csv").read_text().splitlines()[1] == "s0,1,'=WM"
 
 
 @pytest.mark.parametrize("warped", [False, True])

@@ -143,6 +143,9 @@ def test_another_slices_positions_are_not_adopted(write):
     write("s10_coor.csv", XY)
     with pytest.raises(InputError, match="has no positions"):
         io.read_slice(write("s1.csv", COUNTS))
+    write("b/other.csv", ",x,y,A\n1x2,8,9,3\n")
+    for text in (",A\n1x2,3\n", ",x,y,A\n1x2,1,2,3\n"):
+        assert io.read_slice(write("b/own.csv", text)).obsm["spatial"].tolist() == [[1, 2]]
 
 
 def test_label_files(write):
