@@ -101,11 +101,11 @@ def compare_composition(adata: AnnData, groupby: str = keys.DOMAIN, *, tests: An
     dots, means = hv.Points(columns, ["x", "share"], ["donor", "shade"]), donors.mean()
     style(dots, color="shade", line_color=INK, size=8, tools=["hover"], hover_tooltips="@donor: @share{0.0%}")
     lines = hv.Segments((means.index - 0.42 * step, means, means.index + 0.42 * step, means))
-    words = [f"{p:.2g}" if np.isfinite(p) else "no test" for p in tests["p_adjusted"]]
+    words = [f"p = {p:.2g}" if np.isfinite(p) else "no test" for p in tests["p_adjusted"]]
     layers = dots * style(lines, color=INK, line_width=2)
     layers *= labels(zip(place(tests), repeat(1.1 * top), words))
     title = f"A dot for each donor. Adjusted p against {', '.join(map(str, tests['reference'].unique()))}"
-    width = max(380, len(groups) * (64 if len(colors) < 3 else 52 * len(colors)))
+    width = max(380, len(groups) * (70 if len(colors) < 3 else 75 * len(colors)))
     axes = named_axis("x", groups, groupby, room=width)
     axes |= {"ylim": (-0.03 * top, 1.16 * top), "ylabel": "share of spots"}
     return finish(layers, title, (width, 240), key=Key(colors, title="condition"), **axes)

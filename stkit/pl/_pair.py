@@ -20,10 +20,10 @@ class Pair:
 
     STAGES: ClassVar = {"before": "As mounted", "rigid": "Turned and shifted", "after": "Aligned"}
 
-    def __init__(self, adata: AnnData, a: str, b: str) -> None:
+    def __init__(self, adata: AnnData, a: str, b: str, *, slice_key: str = keys.SLICE) -> None:
         moves = {f"{first} and {second}": move for (first, second), move in tl.pair_transforms(adata).items()}
         self.move = _access.lookup(moves, f"{a} and {b}", "The list of aligned pairs")
-        slices, xy = _access.slice_rows(adata), _access.positions(adata)
+        slices, xy = _access.slice_rows(adata, slice_key), _access.positions(adata)
         self.adata, self.rows, self.colors = adata, (slices[a], slices[b]), {a: SAMPLES[0], b: SAMPLES[1]}
         self.plan = adata.obsp[keys.ALIGNMENT][slices[a]][:, slices[b]]
         self.unmatched = [self.plan.getnnz(axis=1 - side) == 0 for side in (0, 1)]

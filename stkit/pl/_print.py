@@ -64,9 +64,14 @@ def to_bytes(figure: Any, kind: str = "pdf", *, dpi: int = 300) -> bytes:
     kind, stream = kind.lower().removeprefix("."), BytesIO()
     if kind not in _METADATA:
         raise InputError(f"Cannot save a figure as {kind!r}. End the file's name in .pdf, .svg or .png.")
-    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE]):
+    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE, _fonts()]):
         _draw(figure, dpi).savefig(stream, format=kind, dpi=dpi, metadata=_METADATA[kind])
     return stream.getvalue()
+
+
+def _fonts() -> dict[str, Any]:
+    """The user's font, and one with more symbols behind it."""
+    return {"font.family": [*matplotlib.rcParams["font.family"], "DejaVu Sans"]}
 
 
 def _draw(figure: Any, dpi: int) -> Figure:

@@ -31,6 +31,7 @@ def stack(
     spacing: float = 0.9,
     surface: str | Sequence[str] = (),
     max_spots: int = 15_000,
+    slice_key: str = keys.SLICE,
 ) -> go.Figure:
     """Slices stacked in 3D. The caption says when spots are sampled, or heights or sizes are not true.
 
@@ -38,7 +39,7 @@ def stack(
     as solids. Slices are spread evenly over `spacing` times the tissue's width, or with 0 lie at their true
     heights. Unless `aligned`, each is drawn as it was mounted.
     """
-    record, rows, colours = _record(adata), _access.slice_rows(adata), paint(adata, color)
+    record, rows, colours = _record(adata), _access.slice_rows(adata, slice_key), paint(adata, color)
     shown = chosen_slices(rows, slices)
     total = sum(map(len, shown.values()))
     to_scale = spacing == 0 and record["to_scale"]

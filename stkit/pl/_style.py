@@ -169,7 +169,9 @@ def _add_legend(figure: Any) -> tuple[Legend, Any]:
 
 def _fill_legend(box: Any, swatches: Any, entries: Colors, rows: int) -> None:
     shown = list(entries)[: (3 if max(map(len, entries)) < 7 else 2) * rows]
-    swatches.data_source.data = {"x": np.full(len(shown), np.nan), "shade": [entries[name] for name in shown]}
+    # Always as many swatches: Bokeh may paint a longer legend before its swatches arrive, and then stops.
+    shades = [entries[name] for name in shown] + [GREY] * (3 * rows - len(shown))
+    swatches.data_source.data = {"x": np.full(len(shades), np.nan), "shade": shades}
     box.items = [
         LegendItem(label=value(name), renderers=[swatches], index=place)
         for place, name in enumerate(shorten(shown, 26 if len(shown) <= rows else 18))

@@ -47,9 +47,8 @@ def test_composition_shows_each_donor(cohort):
     assert second["donor"].tolist() == list("pqrstu")
     np.testing.assert_allclose(second["share"], [0.1, 0.12, 0.14, 0.4, 0.44, 0.48])
     np.testing.assert_allclose(means["y0"], [0.88, 0.56, 0.12, 0.44])
-    np.testing.assert_allclose(
-        words["text"].astype(float), tl.compare_composition(cohort)["p_adjusted"], rtol=0.05
-    )
+    drawn = [float(word.removeprefix("p = ")) for word in words["text"]]
+    np.testing.assert_allclose(drawn, tl.compare_composition(cohort)["p_adjusted"], rtol=0.05)
 
 
 def test_trends_draw_a_curve_for_each_gene_and_group(cohort):

@@ -54,6 +54,7 @@ def choose(page, option, key):
 def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     xy = 10.0 * np.indices((150, 150)).reshape(2, -1).T
     adata = tiny(xy, side=pd.Categorical(np.where(xy[:, 0] < 700, "left", "right")), um_per_unit=1.0)
+    adata.obs["band"] = pd.Categorical((xy[:, 1] // 300).astype(int).astype(str))
     photo = np.random.default_rng(0).integers(0, 255, (1500, 1500, 3), np.uint8)
     adata.uns["spatial"] = {
         "only": {"images": {"hires": photo}, "scalefactors": {"tissue_hires_scalef": 1.0}}
@@ -65,7 +66,7 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
         pn.bind(maps.update, choice, watch=True)
         return maps.figure
 
-    page = show(build, ["side", "A"])
+    page = show(build, ["side", "A", "band"])
     assert page.evaluate(IMAGES) == pytest.approx([1609] * 2, abs=1)
     page.mouse.move(160, 140)
     page.mouse.wheel(0, -400)
@@ -73,6 +74,7 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     zoomed = page.evaluate(RANGE)
     choose(page, "A", ["A, log counts per 10,000"])
     choose(page, "side", ["left", "right"])
+    choose(page, "band", list("01234"))
     assert page.evaluate(RANGE) == zoomed
     assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
 
