@@ -59,11 +59,14 @@ class Prior:
         scale = np.log(
             sum(_cauchy(np.log(transform.scale / likely), width) for likely, width in self.scales.items())
         )
-        gaps = self._reach_a - _reach(transform.apply(self._hull_b))
         # The density of a gap that is equally likely at any magnitude, in the three dimensions of a pose.
-        gap = np.sqrt((gaps**2).mean()) / (self._reach_a.mean() + 1e-12)
-        outline = -3 * np.log1p(np.clip(gap, 0, _OUTLINE_GAPS[1]) / _OUTLINE_GAPS[0])
+        outline = -3 * np.log1p(min(self.outline_gap(transform), _OUTLINE_GAPS[1]) / _OUTLINE_GAPS[0])
         return float(orientation + scale + outline)
+
+    def outline_gap(self, transform: Transform) -> float:
+        """The root-mean-square distance between the slices' convex hulls, as a share of their radius."""
+        gaps = self._reach_a - _reach(transform.apply(self._hull_b))
+        return float(np.sqrt((gaps**2).mean()) / (abs(self._reach_a.mean()) + 1e-12))
 
     def by_outline(self, pose: Transform) -> Transform:
         """The pose, turned by at most 20° from `pose`, at which the convex hulls differ least."""

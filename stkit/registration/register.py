@@ -29,7 +29,8 @@ _STIFFNESSES = {
     4e3: 1.0,
     500.0: -1.0,
 }  # each with its log prior odds against no warp: most sections are a little bent
-_FAINT_WARP = 4.0  # nats against a warp that no distinctive pattern holds in place
+_SAME_OUTLINE = 0.03  # of the radius
+_FAINT_WARP = 4.0  # nats against bending a slice out of coinciding outlines, on a faint pattern
 _RESOLUTION = 0.2  # of the kernel's width: a smaller warp cannot be told from none
 _LEAD = -special.ndtri(SIGNIFICANCE)
 
@@ -41,6 +42,7 @@ class Candidate:
     transform: Transform
     prediction: Prediction
     log_prior: float
+    trust: float = 1.0  # under 1 where outlines coincide and the pattern is too faint to overrule them
     bending: tuple[Fit, float] | None = None  # a warp's fit to half the patches, and its stiffness
 
 
@@ -179,7 +181,7 @@ class Contest:
         """The log prior, less half the squared shortfall of its answer, and less its own within that answer."""
         top, champion = max(self.candidates, key=_gain), self._champion(candidate, self.candidates)
         return (
-            candidate.log_prior - _shortfall(top, champion) - self.trust**2 * _shortfall(champion, candidate)
+            candidate.log_prior - _shortfall(top, champion) - candidate.trust**2 * _shortfall(champion, candidate)
         )
 
     def others(self, chosen: Candidate, among: list[Candidate]) -> list[Candidate]:
@@ -236,8 +238,8 @@ class Contest:
             transform, prediction = self.fitter.transform(fit), self.target.predict(places)
             if prediction.distance_from(start.prediction) < _RESOLUTION * self.target.width:
                 break
-            log_prior = start.log_prior + _STIFFNESSES[stiffness] - _FAINT_WARP * (1 - self.trust)
-            self.candidates.append(Candidate(transform, prediction, log_prior, (fit, stiffness)))
+            log_prior = start.log_prior + _STIFFNESSES[stiffness] - _FAINT_WARP * (1 - start.trust)
+            self.candidates.append(Candidate(transform, prediction, log_prior, bending=(fit, stiffness)))
             if gain > (gain := _gain(self.candidates[-1])):
                 break
 
@@ -247,7 +249,8 @@ class Contest:
 
     def _enter(self, rigid: Transform) -> None:
         prediction = self.target.predict(rigid.apply(self.target.xy))
-        self.candidates.append(Candidate(rigid, prediction, self.prior.log_density(rigid)))
+        trust = self.trust if self.prior.outline_gap(rigid) < _SAME_OUTLINE else 1.0
+        self.candidates.append(Candidate(rigid, prediction, self.prior.log_density(rigid), trust))
 
 
 def _gain(candidate: Candidate) -> float:
@@ -294,7 +297,8 @@ def _propose(prior: Prior, rng: int) -> tuple[list[Transform], float, float]:
 
     likely = list(prior.scales)
     evidence, p_value = search([scale for scale in likely if 0.1 < scale / equal_area < 10] or likely[-1:])
-    if np.ptp(np.log(likely)) > 0.2 and evidence < 2:
+    one_platform = prior.a.on_grid and prior.b.on_grid and p_value < SIGNIFICANCE
+    if np.ptp(np.log(likely)) > 0.2 and evidence < 2 and not one_platform:
         evidence, p_value = search([equal_area * 1.2**step for step in (0, -1, 1, -2, 2, -3, 3)])
     found = [entry for one in searches.values() for entry in zip(one.evidence, one.poses, strict=True)]
     leaders = [start for _, start in sorted(found, key=lambda entry: -entry[0])[: pose.N_POSES]]

@@ -99,7 +99,7 @@ def align(
         )
 
     labels = inputs.labels(adata)
-    read = lru_cache(2)(lambda name: inputs.read(adata[_as_range(rows[name])], name, weights, labels))
+    read = lru_cache(2)(lambda name: inputs.read(_access.subset(adata, rows[name]), name, weights, labels))
     for name in reversed(rows):
         read(name)  # refuses bad input before any solver runs
     measured, panel = _access.panels(adata)
@@ -176,11 +176,6 @@ def _explain_no_pairs(adata: AnnData, n_slices: int, slice_key: str, spatial_key
             f"Name that column with `slice_key`, or join the sections with stkit.io.combine."
         )
     logger.warning("Nothing is aligned: no specimen has two slices in obs[%r].", slice_key)
-
-
-def _as_range(rows: np.ndarray) -> Any:
-    """Consecutive rows as a slice, which is much faster to read from a file."""
-    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
 
 
 def _read_landmarks(given: Any) -> Landmarks:

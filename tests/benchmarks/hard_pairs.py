@@ -117,7 +117,7 @@ def histology(data, name):
     """A DLPFC section with its thumbnail and layers, and no genes."""
     folder = data / "dlpfc_histology"
     table = pd.read_csv(folder / f"{name}.csv", index_col="barcode")
-    scale = json.loads((folder / "image_scales.json").read_text())[str(name)]
+    scale = json.loads((folder / "image_scales.json").read_text())[f"{name}.png"]
     entry = {"images": {"lowres": np.asarray(Image.open(folder / f"{name}.png"))}}
     entry["scalefactors"] = {"tissue_lowres_scalef": scale}
     section = AnnData(obs=table[["label"]], obsm={"spatial": table[["x", "y"]].to_numpy(float)})
