@@ -16,13 +16,14 @@ def image_features(
 ) -> None:
     """Describe the stain around each spot in `obsm["X_image"]`, for `tl.align(use_rep="X_image")`.
 
-    The six features are the local mean and standard deviation of each colour's optical density, whitened within
-    each slice. Images are read from `uns["spatial"]`. No expression is needed.
+    The features are local optical density, hue contrast and each colour's texture, whitened within each slice to
+    remove differences of stain and exposure. Images are read from `uns["spatial"]`. No expression is needed.
     """
     from stkit.io import tissue_image
-    from stkit.registration.image import stain_features
+    from stkit.registration.image import N_STAIN_FEATURES, stain_features
 
-    xy, features = _access.positions(adata, spatial_key, slice_key), np.empty((adata.n_obs, 6), np.float32)
+    xy = _access.positions(adata, spatial_key, slice_key)
+    features = np.empty((adata.n_obs, N_STAIN_FEATURES), np.float32)
     for name, rows in _access.slice_rows(adata, slice_key).items():
         if (found := tissue_image(adata, name)) is None:
             raise InputError(f"Slice {name!r} has no tissue image. Read it from a folder that has one.")

@@ -54,17 +54,17 @@ def joint_sites(a: Slice, b: Slice) -> list[Sites]:
     """Both slices' sites, with the joint principal components of each representation side by side."""
     pools = spread(_pools, (a.xy, b.xy))
     places = [pool @ side.xy / row_sums(pool)[:, None] for pool, side in zip(pools, (a, b), strict=True)]
+
+    def at_sites(pool: sparse.csr_matrix, values: Any, is_counts: bool) -> Any:
+        if pool.shape[0] < pool.shape[1]:
+            values = (pool if is_counts else scale_rows(pool, 1 / row_sums(pool))) @ values
+        return _stabilised(values) if is_counts else values.astype(np.float32)
+
     blocks = []
     for number, sides in enumerate(zip((a.values, *a.others), (b.values, *b.others), strict=True)):
         is_counts = a.is_counts and number == 0
         blocks.append(
-            _components(
-                places,
-                [
-                    _stabilised(pool @ values) if is_counts else scale_rows(pool, 1 / row_sums(pool)) @ values
-                    for pool, values in zip(pools, sides, strict=True)
-                ],
-            )
+            _components(places, [at_sites(*side, is_counts) for side in zip(pools, sides, strict=True)])
         )
     return [
         Sites(xy, np.hstack(features), points.is_grid(side.xy))

@@ -181,7 +181,9 @@ class Contest:
         """The log prior, less half the squared shortfall of its answer, and less its own within that answer."""
         top, champion = max(self.candidates, key=_gain), self._champion(candidate, self.candidates)
         return (
-            candidate.log_prior - _shortfall(top, champion) - candidate.trust**2 * _shortfall(champion, candidate)
+            candidate.log_prior
+            - _shortfall(top, champion)
+            - candidate.trust**2 * _shortfall(champion, candidate)
         )
 
     def others(self, chosen: Candidate, among: list[Candidate]) -> list[Candidate]:
