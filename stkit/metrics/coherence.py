@@ -65,19 +65,22 @@ def coherence_scores(xy: Any, labels: Any, n_permutations: int | None, rng: int)
     edges = edges[(codes[edges] >= 0).all(axis=1)]
     if not len(edges):
         return np.nan, np.nan
-    labelled = order[codes[order] >= 0]
+    random = np.random.default_rng(rng)
+    labelled = random.permutation(np.flatnonzero(codes >= 0))
     position = np.empty(len(codes), np.intp)
     position[labelled] = np.arange(len(labelled))
     first, second = np.ascontiguousarray(position[edges].T)
-    own, upper = codes[labelled].astype(np.int32), np.triu_indices(n_labels, 1)
+    own, upper = codes[labelled].astype(np.min_scalar_type(n_labels**2)), np.triu_indices(n_labels, 1)
 
     def entropy(own: np.ndarray) -> float:
         pairs = np.bincount(own[first] * n_labels + own[second], minlength=n_labels**2).reshape(n_labels, -1)
         return entr(np.concatenate([pairs.diagonal(), (pairs + pairs.T)[upper]]) / len(edges)).sum()
 
-    random = np.random.default_rng(rng)
     count = n_permutations or int(np.clip(3e6 / len(edges), 100, 1000))
-    shuffled = np.array([entropy(random.permutation(own)) for _ in range(count)])
+    # Spots are numbered at random, so a shuffle's rotations are as good as new ones, and far cheaper.
+    turns = min(1 + len(own) // 10_000, count)
+    shuffles = (random.permutation(own) for _ in range(count // turns))
+    shuffled = np.array([entropy(np.roll(shuffle, turn)) for shuffle in shuffles for turn in range(turns)])
     score = abs(entropy(own) - shuffled.mean()) / shuffled.std() if shuffled.std() > 1e-12 else np.nan
     chance = ((np.bincount(own) / len(own)) ** 2).sum()
     return float(score), float((np.mean(own[first] == own[second]) - chance) / (1 - chance))

@@ -11,9 +11,9 @@ from scipy.spatial.distance import cdist
 
 from stkit._core.threads import one_blas_thread, spread
 
-_LENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6)  # of a pattern, in radii of its block
-_RATIOS = np.geomspace(0.01, 1e4, 13)  # of a pattern's variance to that of the noise
-_PRIOR_G = 10  # Zellner's g: the variance of a true trend, over that of its estimate
+_LENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6)  # of a pattern, in the units of a block's positions
+# Of a pattern's variance to the noise's. None is near zero, as a pattern too weak to see can fake a trend.
+_RATIOS = np.geomspace(0.5, 1e4, 10)
 
 Kernel = Callable[[np.ndarray], np.ndarray]
 
@@ -49,19 +49,20 @@ def trend_test(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _test(blocks: Sequence[Block], kernel: Kernel) -> tuple[np.ndarray, np.ndarray]:
-    """Wald tests for each length and variance that the pattern may have, averaged by their likelihood."""
+    """Wald tests for each length and variance that the pattern may have, averaged by their REML."""
     block = np.repeat(np.arange(len(blocks)), [len(each.rates) - 1 for each in blocks])
     siblings = np.array([each.siblings for each in blocks])[block]
     panels, panel = np.unique([each.measured for each in blocks], axis=1, return_inverse=True)
     used, panel = panels[block].T.astype(float), panel.ravel()  # panels × contrasts
     n = used.sum(axis=1)[panel]
 
-    def wald(scores: np.ndarray, basis: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each gene's s'A⁻¹s for its scores s, with A = basis' diag(weights) basis; and the rank of A."""
+    def wald(scores: np.ndarray, basis: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each gene's s'A⁻¹s for its scores s and A = basis' diag(weights) basis; A's rank and log determinant."""
         strengths, axes = np.linalg.eigh(np.tensordot(used * weights, basis[:, :, None] * basis[:, None], 1))
         present = strengths > 1e-9 * strengths[:, -1:] + 1e-20
         inverses = (axes / np.where(present, strengths, np.inf)[:, None]) @ axes.mT
-        return np.einsum("jg,gjk,kg->g", scores, inverses[panel], scores), present.sum(axis=1)[panel]
+        squares = np.einsum("jg,gjk,kg->g", scores, inverses[panel], scores)
+        return squares, present.sum(axis=1)[panel], np.log(np.where(present, strengths, 1)).sum(axis=1)[panel]
 
     fits = []
     for length in _LENGTHS:
@@ -74,22 +75,17 @@ def _test(blocks: Sequence[Block], kernel: Kernel) -> tuple[np.ndarray, np.ndarr
         all_scores = np.tensordot(basis.T / variances[:, None], rates, 1)
         totals = (1 / variances) @ rates**2 + 1e-30
         for variance, scores, total in zip(variances, all_scores, totals, strict=True):
-            explained, rank = wald(scores, basis, 1 / variance)
+            explained, rank, log_information = wald(scores, basis, 1 / variance)
             df = np.where(n > rank, n - rank, np.nan)
             noise = np.maximum(total - explained, 1e-12 * total) / df
             statistic = (
                 wald(working_scores, basis, working**2 * variance * siblings)[0] / rank.clip(1) / noise
             )
+            deviance = (used @ np.log(variance))[panel] + log_information + df * np.log(noise)
+            fits.append((deviance, statistic, special.fdtrc(rank, df, statistic)))
 
-            # The likelihood is of a trend or none, at even odds: a fitted trend would hide the longest waves.
-            unexplained = total - explained * _PRIOR_G / (1 + _PRIOR_G)
-            deviances = (used @ np.log(variance))[panel] + n * np.log([total, unexplained])
-            without, with_trend = -deviances / 2 / siblings.mean()
-            likelihood = np.logaddexp(without, with_trend - rank * np.log1p(_PRIOR_G) / 2)
-            fits.append((likelihood, statistic, special.fdtrc(rank, df, statistic)))
-
-    likelihoods, statistics, p_values = np.swapaxes(fits, 0, 1)
-    posterior = special.softmax(likelihoods, axis=0)
+    deviances, statistics, p_values = np.swapaxes(fits, 0, 1)
+    posterior = special.softmax(-deviances / 2, axis=0)
     return (posterior * statistics).sum(axis=0), (posterior * p_values).sum(axis=0).clip(max=1)
 
 
@@ -98,8 +94,7 @@ def _decorrelate(block: Block, kernel: Kernel, length: float) -> tuple[np.ndarra
 
     Returns the pattern's variance in each contrast, and the basis and the rates as those contrasts.
     """
-    radius = np.sqrt(block.positions.var(axis=0).sum()) or 1.0
-    correlations = kernel(cdist(block.positions, block.positions) / (length * radius))
+    correlations = kernel(cdist(block.positions, block.positions) / length)
     root = np.sqrt(block.weights)
     contrasts = null_space(root[None]).T * root
     spectrum, axes = np.linalg.eigh(contrasts @ correlations @ contrasts.T)

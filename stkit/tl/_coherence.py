@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
-from stkit._core.rows import row_sums
+from stkit._core.threads import spread
 from stkit.errors import InputError
 from stkit.metrics.coherence import coherence_scores
 from stkit.pp import counts
@@ -32,13 +32,17 @@ def coherence(
     labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs"))
     xy = _access.positions(adata, spatial_key, slice_key)
     try:
-        totals = row_sums(counts(adata, layer=layer, slice_key=slice_key))
+        totals = counts(adata, layer=layer, slice_key=slice_key) @ np.ones(adata.n_vars, np.float32)
     except InputError:
         if layer is not None:
             raise
         totals = np.full(adata.n_obs, np.nan)
-    table = []
-    for name, rows in _access.slice_rows(adata, slice_key).items():
-        scores = coherence_scores(xy[rows], labels[rows], n_permutations, rng)
-        table.append((name, groupby, len(rows), np.median(totals[rows]), *scores))
+    slices = _access.slice_rows(adata, slice_key)
+    scores = spread(
+        lambda rows: coherence_scores(xy[rows], labels[rows], n_permutations, rng), [*slices.values()]
+    )
+    table = [
+        (name, groupby, len(rows), float(np.median(totals[rows])), *score)
+        for (name, rows), score in zip(slices.items(), scores, strict=True)
+    ]
     return pd.DataFrame(table, columns=["slice", "labels", "spots", "median_counts", "coherence", "kappa"])

@@ -1,6 +1,6 @@
 """Genes that vary with a number, such as a distance or a slice's height."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from stkit.tl._testable import testable
 
 _TILES = 256  # of a slice, in which spots are pooled
 _ALL_TILES = 2048  # fewer in each slice of a long series
-_BASIS = 5  # cosines that a trend is made of
+_DEGREE = 5  # of a trend, as a polynomial of the number's quantile
 _STEPS = 60  # of a curve
 _LEAST_SPOTS = 10  # in which a gene is detected
 
@@ -44,13 +44,21 @@ def trends(
     """
     counts, depths, numbers = _expression(adata, key, layer, slice_key)
     usable, (measured, panel) = np.isfinite(numbers) & (depths > 0), _access.panels(adata)
-    slices = {name: rows[usable[rows]] for name, rows in _access.slice_rows(adata, slice_key).items()}
-    slices = {name: rows for name, rows in slices.items() if len(rows)}
-    if any(np.ptp(numbers[rows]) for rows in slices.values()):
-        layouts, n_curves = _tiles(adata, slices, slice_key, spatial_key), _BASIS
+    kept = {name: rows[usable[rows]] for name, rows in _access.slice_rows(adata, slice_key).items()}
+    specimens = [
+        [kept[name] for name in names if len(kept[name])]
+        for names in _access.specimens(adata, slice_key).values()
+    ]
+    if any(np.ptp(numbers[rows]) for slices in specimens for rows in slices):
+        xy, n_tiles = (
+            _access.positions(adata, spatial_key, slice_key),
+            np.clip(_ALL_TILES // len(kept), 32, _TILES),
+        )
+        layouts, degree = [layout for slices in specimens for layout in _tiles(slices, xy, n_tiles)], _DEGREE
     else:
-        layouts = _series(adata, slices, slice_key)
-        n_curves = int(np.clip(len(slices) // 3, 1, _BASIS))
+        heights = np.asarray(adata.obs.get(keys.SLICE_Z, np.zeros(adata.n_obs)), float)
+        layouts = [_series(slices, heights) for slices in specimens if slices]
+        degree = np.clip(max(map(len, specimens)) // 3, 1, _DEGREE)
     layouts = [layout for layout in layouts if layout[1].max() > 0 and np.ptp(numbers[layout[0]])]
     if not layouts:
         raise InputError(
@@ -63,7 +71,7 @@ def trends(
     for rows, tile, positions, siblings in layouts:
         mean, pooled_depths = points.averager(tile, depths[rows]), np.bincount(tile, depths[rows])
         rates = _pool(counts, rows, tile) / pooled_depths[:, None]
-        basis = mean @ np.cos(np.pi * quantiles[rows, None] * np.arange(1, n_curves + 1))
+        basis = mean @ np.polynomial.legendre.legvander(2 * quantiles[rows] - 1, degree)[:, 1:]
         genes = measured[np.unique(panel[rows])].all(axis=0)
         blocks.append(Block(rates, pooled_depths / typical_depth, basis, mean @ positions, genes, siblings))
     scores, p_values = trend_test(blocks)
@@ -131,28 +139,18 @@ def _expression(
 Layout = tuple[np.ndarray, np.ndarray, np.ndarray, int]
 
 
-def _tiles(adata: AnnData, slices: dict[str, np.ndarray], slice_key: str, spatial_key: str) -> list[Layout]:
-    """Each slice as a block of compact tiles."""
-    xy, n_tiles = (
-        _access.positions(adata, spatial_key, slice_key),
-        np.clip(_ALL_TILES // len(slices), 32, _TILES),
-    )
-    specimens = [slices.keys() & names for names in _access.specimens(adata, slice_key).values()]
-    siblings = {name: len(names) for names in specimens for name in names}
-    return [
-        (rows, points.group(xy[rows], n_tiles), xy[rows], siblings[name]) for name, rows in slices.items()
-    ]
+def _tiles(slices: list[np.ndarray], xy: np.ndarray, n_tiles: int) -> Iterator[Layout]:
+    """Each of a specimen's slices as a block of compact tiles. A pattern may be as large as the slice."""
+    for rows in slices:
+        radius = np.sqrt(xy[rows].var(axis=0).sum()) or 1.0
+        yield rows, points.group(xy[rows], n_tiles), xy[rows] / radius, len(slices)
 
 
-def _series(adata: AnnData, slices: dict[str, np.ndarray], slice_key: str) -> list[Layout]:
-    """Each specimen as a block with one tile for each slice, at its height or else its place in the order."""
-    heights, layouts = np.asarray(adata.obs.get(keys.SLICE_Z, np.full(adata.n_obs, np.nan)), float), []
-    for names in _access.specimens(adata, slice_key).values():
-        if parts := [slices[name] for name in names if name in slices]:
-            rows, tile = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-            z = heights[rows] if np.isfinite(heights[rows]).all() else tile
-            layouts.append((rows, tile, z[:, None], 1))
-    return layouts
+def _series(slices: list[np.ndarray], heights: np.ndarray) -> Layout:
+    """A specimen as a block with a tile for each slice. A pattern longer than their spacing is a trend."""
+    rows, tile = np.concatenate(slices), np.repeat(np.arange(len(slices)), list(map(len, slices)))
+    z = heights[rows] if np.ptp(heights[rows]) > 0 else tile
+    return rows, tile, 2 * (len(slices) - 1) * z[:, None] / (np.ptp(z) or 1), 1
 
 
 def _pool(counts: sparse.csr_matrix, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:

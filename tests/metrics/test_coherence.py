@@ -76,3 +76,9 @@ def test_degenerate_input():
     assert np.isfinite(spatial_coherence(np.repeat(grid(False), 2, axis=0), np.arange(512) // 100))
     with pytest.raises(InputError, match="finite"):
         spatial_coherence([[0, np.nan], [0, 1]], ["a", "b"])
+
+
+def test_shuffled_labels_of_a_large_slice_score_as_chance():
+    rng, xy = np.random.default_rng(0), np.indices((200, 200)).reshape(2, -1).T
+    scores = [spatial_coherence(xy, rng.integers(20, size=len(xy))) for _ in range(4)]
+    assert 0.1 < np.mean(scores) < 2

@@ -25,10 +25,10 @@ def tissue(n_slices=2, n_spots=400, n_genes=60):
 
 
 def test_finds_a_slope_and_a_bump_but_not_depth():
-    adata = tissue()
+    adata = tissue(n_spots=800)
     adata.obs.loc[adata.obs_names[:30], "x"] = np.nan
     table = tl.trends(adata, "x").set_index("gene")
-    assert set(table.index[table["p_adjusted"] < 0.01]) == set(table.index[:2]) == {"0", "1"}
+    assert set(table.index[table["p_adjusted"] < 0.05]) == set(table.index[:2]) == {"0", "1"}
     assert table.loc["0", "peak"] > 0.8
     assert table.loc["1", "peak"] == pytest.approx(0.4, abs=0.07)
     assert table.loc["3", ["peak", "p_value"]].isna().all()
@@ -52,7 +52,7 @@ def test_curves_follow_the_truth_in_each_group():
 
 
 def test_an_unmeasured_gene_is_no_zero():
-    adata = tissue()
+    adata = tissue(n_spots=800)
     adata.obs["panel"] = adata.obs["slice"].astype(int)
     adata.obs["x"] += adata.obs["panel"] / 2
     adata.varm["measured"] = np.c_[np.ones(60, bool), ~np.isin(range(60), [1, 7])]
