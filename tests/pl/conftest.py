@@ -6,6 +6,8 @@ import pytest
 from anndata import AnnData
 from scipy import sparse
 
+import stkit
+
 
 @pytest.fixture(scope="session")
 def tiny():
@@ -60,3 +62,14 @@ def cohort(tiny):
         domain=pd.Categorical.from_codes(inside * 1, ["1", "2"]),
         distance=spot // 10 + 0.1 * (spot % 5),
     )
+
+
+@pytest.fixture(scope="session")
+def series():
+    """Three aligned slices that overlap in part. The first has a pink image."""
+    adata = stkit.datasets.layered_tissue(n_slices=3, n_spots=300, n_genes=60, crop=0.1, bend=0.03)
+    pink = np.full((60, 60, 3), [240, 200, 220], np.uint8)
+    adata.obsm["spatial"] -= adata.obsm["spatial"][adata.obs["slice"] == "s1"].min(axis=0)
+    adata.uns["spatial"] = {"s1": {"images": {"hires": pink}, "scalefactors": {"tissue_hires_scalef": 0.01}}}
+    stkit.tl.align(adata)
+    return adata

@@ -79,14 +79,14 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
 
 
-def test_a_pairs_legend_stays_when_its_positions_change(results, names, show, tab):
-    pair = pl.Pair(results["full"].adata, *names.slices[:2])
+def test_a_pairs_legend_stays_when_its_positions_change(series, show, tab):
+    pair = pl.Pair(series, "s1", "s2")
     page = show(lambda choice: pl.grid([hv.DynamicMap(pn.bind(pair.overlay, choice))], 1), pair.STAGES)
     before = page.evaluate(KEY)
     with tab.redrawing():
         page.locator("select").select_option("after")
     assert page.evaluate(KEY) == before
-    assert page.get_by_text("007", exact=True).is_visible()
+    assert page.get_by_text("s1", exact=True).is_visible()
 
 
 def test_many_labels_leave_the_toolbar_free_and_hover_names_them_as_text(tiny, names, show):

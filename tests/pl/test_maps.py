@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from bokeh.models import ColorBar, LassoSelectTool, Legend, ScaleBar
+from matplotlib.colors import to_hex
 from scipy.spatial import KDTree
 
 import stkit
@@ -109,9 +110,7 @@ def test_a_domain_has_one_colour_everywhere_and_in_scanpys_place(block):
 
 @pytest.mark.slow
 def test_squidpy_draws_the_stored_colours(block):
-    import squidpy
-    from matplotlib.colors import to_hex
-
+    squidpy = pytest.importorskip("squidpy", exc_type=ImportError)
     pl.store_colors(block)
     colors, part = pl.palette(block, "domain"), block[:400].copy()
     axes = squidpy.pl.spatial_scatter(part, color="domain", shape=None, return_ax=True)
@@ -194,25 +193,27 @@ def test_the_tissue_image_moves_with_its_spots():
         assert np.mean((pixels_at(image, spots.array("xy"))[:, 0] > 127) == marked) > 0.97
 
 
-def test_a_pair_lies_closer_after_than_before(results, names):
-    pair = pl.Pair(results["full"].adata, *names.slices[:2])
+@pytest.mark.slow
+def test_a_pair_lies_closer_after_than_before(series):
+    pair = pl.Pair(series, "s1", "s2")
 
     def agreement(stage):
         under, over = points(pair.overlay(stage, "label"))
         return np.mean(under["value"] == over["value"][KDTree(over.array("xy")).query(under.array("xy"))[1]])
 
     assert agreement("after") > 0.7 > 0.5 > agreement("before")
-    own = results["full"].adata.obsm["spatial"][pair.rows[1][0]]
+    own = series.obsm["spatial"][pair.rows[1][0]]
     (mark,) = points(pair.mounted(1, marks=[own]))[-1].array("xy")
     np.testing.assert_allclose(pair.position(1, *mark), own, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_pair", [True, False])
-def test_spots_that_this_pair_left_out_have_no_confidence(results, names, by_pair):
-    adata, (a, b) = results["full"].adata.copy(), names.slices[:2]
+def test_spots_that_this_pair_left_out_have_no_confidence(series, by_pair):
+    adata, a, b = series.copy(), "s1", "s2"
     if not by_pair:  # as in format 1
         del adata.obsp["alignment_confidence"]
-    rows, pair = results["full"].slices, pl.Pair(adata, a, b)
+    rows, pair = pl.Results(adata).slices, pl.Pair(adata, a, b)
     unmatched = adata.obsp["alignment"][rows[a]][:, rows[b]].toarray().sum(axis=0) == 0
     assert np.sum(pair.left_out()["value"] == 1) == unmatched.sum()
     assert adata.obs["alignment_confidence"].iloc[rows[b][unmatched]].max() > 0.2  # from the next slice

@@ -61,10 +61,11 @@ def test_measurements_are_saved(cohort):
     assert words(pl.trends(cohort, "A", by="condition")) >= {"A", "ill", "distance (µm)"}
 
 
-def test_a_pair_is_saved_over_its_image(results, names):
-    pair = pl.Pair(results["full"].adata, *names.slices[:2])
+@pytest.mark.slow
+def test_a_pair_is_saved_over_its_image(series):
+    pair = pl.Pair(series, "s1", "s2")
     figure = pl.grid([pair.overlay(), pair.matches(), pair.warp(), pair.left_out(), pair.mounted(0)], 3)
-    assert words(figure) >= {"Aligned", "007", "matched"}
+    assert words(figure) >= {"Aligned", "s1", "matched"}
     assert len(where(Image.open(BytesIO(pl.to_bytes(figure, "png", dpi=100))), "#f0c8dc")) > 100
 
 
