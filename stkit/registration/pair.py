@@ -104,7 +104,7 @@ class Link:
     """How one slice lies on another that is not its neighbour."""
 
     transform: Transform
-    agreement: float
+    correlation: float
 
 
 @one_blas_thread
@@ -174,7 +174,7 @@ def link(first: Slice, second: Slice, settings: Settings, start: Transform) -> L
         first, second = first.pooled(pools[0]), second.pooled(pools[1])
     a, b, prior = _prepare(first, second, settings)
     fitted, prediction = refine(prior, a.frame @ start @ b.frame.inverse(), warp=settings.warp)
-    return Link(a.frame.inverse() @ fitted @ b.frame, prediction.information)
+    return Link(a.frame.inverse() @ fitted @ b.frame, prediction.correlation)
 
 
 @one_blas_thread

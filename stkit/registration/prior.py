@@ -8,8 +8,8 @@ import numpy as np
 from stkit.registration.features import Sites
 from stkit.registration.transform import Transform, procrustes, rotation
 
-_AS_MOUNTED = 3.0  # against a section mounted face down, and against one mounted at random
-_UPRIGHT = 10.0  # degrees by which sections mounted the same way up differ
+_AS_MOUNTED = 4.0  # against a section mounted face down, and against one mounted at random
+_UPRIGHT = 5.0  # degrees by which sections mounted the same way up differ
 _OUTLINE_GAPS = 0.005, 0.08  # of the radius: from outlines that coincide to outlines that are unrelated
 _EXACT_SCALE = 1e-3  # how far a given scale, or the ratio of two arrays' spacings, is off if it holds at all
 _DENSITY = 0.1  # how far the spacing of scattered cells differs between sections

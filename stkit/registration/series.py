@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from scipy.special import ndtr
 
 from stkit._core import points
 from stkit.registration.pair import Link, PairAlignment
@@ -13,8 +14,9 @@ from stkit.registration.transform import Transform, approximate
 
 Ends = tuple[int, int]  # the numbers of two sections, in order
 
-_VOTES = {"good": 3, "doubtful": 1, "no match": -1}
+_VOTES = {"good": 5, "doubtful": 1, "no match": -1}
 _BY_HAND = 100  # the votes of a link with landmarks
+_FAR_LINK = 0.3  # the precision of a link across sections, beside a consecutive one's
 _KEY_STRIDE = 24  # sections between key sections
 _KEY_GAP = 4  # a key section nearer than this adds nothing to the chain
 _MAX_WARPS = 3
@@ -49,16 +51,16 @@ def place(
     weak = {i for (i, j), pair in pairs.items() if pair.verdict != "good" and (i, j) not in by_hand}
     bridges = [(k, k + 2) for k in range(n - 2) if {k, k + 1} & weak]
     pairs |= dict(zip(bridges, align(bridges), strict=True))
-    votes = {ends: _BY_HAND if ends in by_hand else _VOTES[pair.verdict] for ends, pair in pairs.items()}
+    votes = {(i, j): _BY_HAND if (i, j) in by_hand else _VOTES[one.verdict] / (j - i) for (i, j), one in pairs.items()}
     transforms, roots, used = _elect(samples, pairs, votes)
 
-    agreements = {ends: pair.agreement for ends, pair in pairs.items()}
+    agreements = {ends: _information(pair.correlation) for ends, pair in pairs.items()}
     if refit:
         wanted = [ends for ends in _long_links(roots) if ends not in pairs]
         starts = {(i, j): _rigid_between(transforms[i], transforms[j], samples[j]) for i, j in wanted}
-        links = {ends: Link(pairs[ends].transform, pairs[ends].agreement) for ends in sorted(used)}
+        links = {ends: Link(pairs[ends].transform, pairs[ends].correlation) for ends in sorted(used)}
         for (i, j), found in zip(wanted, refit(starts), strict=True):
-            agreements[i, j] = found.agreement
+            agreements[i, j] = _information(found.correlation)
             if _same(found.transform, starts[i, j], samples[j]):
                 links[i, j] = found
         for root in set(roots):
@@ -69,14 +71,15 @@ def place(
 
 
 def _elect(
-    samples: list[np.ndarray], pairs: dict[Ends, PairAlignment], votes: dict[Ends, int]
+    samples: list[np.ndarray], pairs: dict[Ends, PairAlignment], votes: dict[Ends, float]
 ) -> tuple[list[Transform], list[int], set[Ends]]:
     """Join stacks along the strongest links first. Returns the transforms, their roots and the links that won.
 
     All the links between two stacks vote: for the relative pose that each implies or, if it is no match, against any.
     """
     transforms, roots, used = [Transform.similarity()] * len(samples), list(range(len(samples))), set()
-    ranked = sorted(pairs, key=lambda ends: (-votes[ends], ends[1] - ends[0], ends))
+    sureness = {ends: 1.0 if votes[ends] == _BY_HAND else ndtr(pair.lead) for ends, pair in pairs.items()}
+    ranked = sorted(pairs, key=lambda ends: (-votes[ends], ends))
     for first in ranked:
         earlier, later = sorted(roots[k] for k in first)
         between = [ends for ends in ranked if sorted(roots[k] for k in ends) == [earlier, later]]
@@ -88,7 +91,7 @@ def _elect(
             moves[i, j] = move if roots[j] == later else move.inverse()
         sample = samples[later]
         camps = [[ends for ends in moves if _same(moves[ends], move, sample)] for move in moves.values()]
-        winners = max(camps, key=lambda camp: sum(votes[ends] for ends in camp))
+        winners = max(camps, key=lambda camp: sum(votes[ends] * sureness[ends] for ends in camp))
         if sum(votes[ends] for ends in between if ends in winners or votes[ends] < 0) < 0:
             continue
         used.update(winners)
@@ -98,6 +101,11 @@ def _elect(
                 placed = approximate(samples[k], placed.apply(samples[k]), like=placed, warp=placed.warped)
             transforms[k] = placed
     return transforms, roots, used
+
+
+def _information(correlation: float) -> float:
+    """The mutual information of two Gaussians with this correlation, kept finite and positive."""
+    return float(-np.log1p(-(np.clip(correlation, 0.1, 0.999) ** 2)) / 2)
 
 
 def _same(one: Transform, other: Transform, sample: np.ndarray) -> bool:
@@ -136,10 +144,9 @@ def _fit(
     )
     incidence = np.array([[(k == j) - (k == i) for k in members[1:]] for i, j in links], float)
     # Sections that agree less differ for real, which no alignment should undo: their links count for far less.
-    agreement = np.array([max(link.agreement, 1e-3) for link in links.values()])
-    weights = np.where([ends in by_hand for ends in links], _BY_HAND, (agreement / agreement.max()) ** 2)[
-        :, None
-    ]
+    information = np.array([_information(link.correlation) for link in links.values()])
+    weights = (information / information.max()) ** 2 * [1 if j == i + 1 else _FAR_LINK for i, j in links]
+    weights = np.where([ends in by_hand for ends in links], _BY_HAND, weights)[:, None]
     corrections = np.linalg.lstsq(weights * incidence, weights * misfits.reshape(len(links), -1))[0]
     warp = any(link.transform.warped for link in links.values())
     fitted = list(transforms)
