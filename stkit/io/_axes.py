@@ -11,11 +11,11 @@ import pandas as pd
 from stkit.errors import InputError
 from stkit.io._text import examples, numbers, plain
 
-_UNITS = {r"[uμ]m|microns?|micromet(er|re)s?": 1.0, "mm": 1000.0}
+_UNITS = {r"[uμ]m|microns?|micromet(er|re)s?": 1.0, "mm": 1000.0, "nm": 0.001}
 # What a position's heading says besides its axis
 _WORDS = "cent(er|re|roid)|global|local|slide|pos(ition)?|coord(inate)?|loc(ation)?|spatial|image|array|cell"
 _WORDS += "|coor|sdim|spot|new|adj(usted)?|raw|min|max|pixel|pxl?|infullres|in|s|" + "|".join(_UNITS)
-_AXIS = re.compile(rf"({_WORDS})*?(?P<axis>xx?|col|yy?|row|zz?|(?<=spatial)[123])({_WORDS})*")
+_AXIS = re.compile(rf"({_WORDS})*?(?P<axis>xx?|col|yy?|row|zz?|(?<=spatial)[123]|(?<=coord)[123])({_WORDS})*")
 _Y = {"x": "y", "xx": "yy", "col": "row", "1": "2"}
 # Of several pairs, the first of these wins: an image's pixels, the slide's frame, centres, and so on.
 _PREFERRED = ["fullres|image", "global", "slide", "cent|new|adj", "^x$", "^(?!.*(pixel|px|col))", ""]
@@ -31,13 +31,15 @@ def axes(headings: Iterable[Any], spatial_key: str | None = None) -> list[Any]:
     if spatial_key:
         named = [given[name] for name in map(plain, spatial_key.split(",")) if name in given]
         return named if len(named) == 2 else []
-    pairs: dict[str, list[Any]] = {}
-    for name in given:
-        if (found := _AXIS.fullmatch(name)) and found["axis"] in _Y and not re.search("min|max|array", name):
+    pairs = {}
+    for name, x in given.items():
+        if (found := _AXIS.fullmatch(name)) and found["axis"] in _Y:
             y = name[: found.start("axis")] + _Y[found["axis"]] + name[found.end("axis") :]
-            pairs |= {name: [given[name], given[y]]} if y in given else {}
-    whole_slice = [name for name in pairs if "local" not in name]
-    return next((pairs[name] for kind in _PREFERRED for name in whole_slice if re.search(kind, name)), [])
+        else:  # among unknown words, x must stand alone
+            y = plain(re.sub(r"(?<![A-Za-z])[xX](?![a-z])", "y", str(x)))
+        if y != name and y in given and not re.search("min|max|array|local|umap|tsne|pca", name):
+            pairs[name] = [x, given[y]]
+    return next((pairs[name] for kind in _PREFERRED for name in pairs if re.search(kind, name)), [])
 
 
 def um_per_unit(name: object) -> float:

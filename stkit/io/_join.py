@@ -38,7 +38,10 @@ def read_positions(
     """A coordinates file, and its columns of x and y."""
     table = read_table(path, "a table of positions", keep=keep)
     if all(re.fullmatch(r"v?\d?", plain(name)) for name in table):
-        layouts = {2: ["x", "y"], 3: ["barcode", "x", "y"], 6: _VISIUM}
+        first = table.iloc[:, 0].astype(str)
+        named = not is_number(first.iloc[-1]) or (first.is_unique and first.str.isdigit().all())
+        layouts = {2: ["x", "y"], 3: ["x", "y", "z"]}
+        layouts |= {3: ["barcode", "x", "y"], 4: ["barcode", "x", "y", "z"], 6: _VISIUM} if named else {}
         table.columns = layouts.get(table.shape[1], table.columns)
     if not (axes := _axes.axes(table, spatial_key)):
         raise _axes.no_axes(path, table)
@@ -57,6 +60,8 @@ def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None
     if all(grid) and np.isfinite(_axes.xy_in_names(names[:1])).all():
         places = _axes.xy_of(table, grid, path).tolist()
         options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in places])
+    if columns and np.array_equal(table[columns[0]], names):  # they may then repeat, as between sections
+        return np.arange(len(names)), columns[0]
     rows, key, most = np.full(len(names), -1), None, min(len(names), len(table))
     for loosely, name in product((False, True), options):
         ours, theirs = names, pd.Index(options[name].astype(str), dtype=object)
@@ -151,6 +156,7 @@ def join_positions(
     table = table.iloc[np.where(rows >= 0, rows, rows.max())]
     if not named and key is not None and table[key].is_unique:
         adata.obs_names = pd.Index(table[key].astype(str).to_numpy(object), dtype=object)
+    table = table.rename(columns={"selected": "in_tissue"})  # ST's word for it
     annotate(adata, table.drop(columns=[*axes, key], errors="ignore"), path)
     return place(adata, np.where(rows[:, None] >= 0, xy[rows], np.nan), path, axes[0])
 

@@ -193,17 +193,21 @@ def _header(path: Path) -> list[str]:
 def _by_header(counts: Path, sample: str, listing: list[Path]) -> dict[str, Path]:
     """The one table with x and y whose name allows it to be this sample's, if the counts have none."""
     tables = [file for file in listing if _prefix(_TABLE, file) is not None and file.name != counts.name]
-    owners = {file: _sample(_prefix(_COORDINATES, file) or "") for file in tables}
+    prefixes = {file: _prefix(rf"{_COORDINATES}|meta(data)?{_TABLE}", file) for file in tables}
+    owners = {file: _sample(prefix or "") for file, prefix in prefixes.items()}
     # well01_spatial goes with well01raw, but s1_spatial not with s10, and A_spatial not with A_2.
     owned = [
-        file for file in tables if owners[file] and re.match(rf"{re.escape(owners[file])}[a-z]{{2}}", sample)
+        f
+        for f in tables
+        if prefixes[f] is not None and re.match(rf"{re.escape(owners[f])}($|(?<=.)[a-z]{{2}})", sample)
     ]
-    if not owned and len(tables) < 6 and all(axes(head) or len(head) < 4 for head in map(_header, tables)):
+    if not owned and len(tables) < 6 and all(axes(head) or len(head) < 7 for head in map(_header, tables)):
         digits = re.findall(r"\d+", sample)
         owned = [
             file for file in tables if not owners[file] and re.findall(r"\d+", file.name) in ([], digits)
         ]
-    placed = [file for file in owned if axes(head := _header(file)) and len(head) < 40]
+        owned = [file for file in owned if prefixes[file] is not None or len(_header(file)) < 40]
+    placed = [file for file in owned if axes(_header(file)) or _prefix(_COORDINATES, file) is not None]
     if len(placed) == 1 and _prefix(_TABLE, counts) is not None:
         rows = first_rows(counts)
         if axes(rows[0][:100]) or np.isfinite(xy_in_names(pd.Index([rows[0][-1], rows[-1][0]]))).any():
@@ -249,6 +253,7 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
     sides = [pattern for roles in _SIDE_FILES.values() for patterns in roles.values() for pattern in patterns]
     tables = (file for file in listing if _prefix(_TABLE, file) is not None)
     if not found:
+        sides.append(rf"meta(data)?{_TABLE}")
         found = [file for file in tables if all(_prefix(side, file) is None for side in sides)]
         # Of several tables, those of positions or labels are not the counts.
         heads = {file: _header(file) for file in found if len(found) > 1}

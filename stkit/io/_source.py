@@ -18,7 +18,7 @@ from stkit.io import _anndata, _axes, _join, _stereo, _tables, _tenx
 from stkit.io._images import library, library_key
 from stkit.io._locate import Located, locate
 from stkit.io._store import input_hash
-from stkit.io._text import first_rows, logger, plain, reading
+from stkit.io._text import first_rows, is_number, logger, plain, reading
 from stkit.io._tidy import tidy
 from stkit.pp._sections import LABEL, section_key, section_labels
 
@@ -225,5 +225,9 @@ def _is_annotated(found: Located) -> bool:
                 columns.append((name, *cells))
     if found.kind in ("table", "tenx") and re.search(r"^(?!cells|.*tissue_pos).*\.(csv|t|xlsx)", path.name):
         columns += zip(*first_rows(path), strict=False)
-    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1 and name != "selected"]
+    repeating = [
+        name
+        for name, *cells in columns
+        if len(set(cells)) < len(cells) - 1 and name != "selected" and not is_number(name)
+    ]
     return any(plain(name) == "z" or not (_axes.is_axis(name) or LABEL.search(name)) for name in repeating)

@@ -32,7 +32,7 @@ from stkit.pp._genes import is_row_numbers
 
 # Words in the headings of measurements that no gene has for a name
 _NOT_A_GENE = re.compile(
-    r"area|volume|size|perimeter|width|height|diameter|fov|field|tile|total|n?counts?|nfeatures?|genes|n?umis?|"
+    r"area|volume|size|perimeter|width|height|diameter|fov|field|tile|total|sum|n?counts?|nfeatures?|ngenes?|genes|n?umis?|"
     r"percent|pct|id|ident|clusters?|label|batch|sample|section|slice|slide|region|bregma"
 )
 _MOST_NOTES = 40  # columns that are not genes, at one side of a table
@@ -44,9 +44,12 @@ def annotations(head: list[str], found: Located) -> list[str]:
     axes = _axes.axes(edges, found.spatial_key)
 
     def is_note(name: str) -> bool:
-        words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=ID)", " ", name).casefold())
+        words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).casefold())
         measurement = not re.search(r"\d(?<![m^]\d)", name) and any(map(_NOT_A_GENE.fullmatch, words))
-        return measurement or bool(axes and _axes.is_axis(name))
+        # Flies have genes named y and z, but only in a whole transcriptome.
+        return measurement or (
+            bool(axes or (name in ("z", "Z") and len(head) < 2000)) and _axes.is_axis(name)
+        )
 
     told = [*axes, *found.not_genes, found.barcode_key, *(found.slice_key or "").split(",")]
     notes = [name for name in edges if is_note(name)]
@@ -82,6 +85,8 @@ def read_count_table(found: Located) -> AnnData:
         for name, pattern in (("gene_ids", "geneids?"), ("gene_symbols", "genenames?|(gene)?symbols?")):
             if column := heading(notes.columns.drop(key, errors="ignore"), pattern):
                 var[name] = notes[column].to_numpy()
+        if notes_in_rows := annotations(list(rows), found):
+            values, var = values[~rows.isin(notes_in_rows)], var.drop(notes_in_rows)
         adata, named = assemble(values.T, columns, var, path), True
     else:
         measured = apart | _is_measurement(values)

@@ -135,8 +135,12 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
             doubtful.append(name)
     if certain:
         return min(certain)[-1]
-    eighths = np.arange(n) * 8 // n
-    if doubtful or np.mean(distances[:, 0] == 0) > 0.5 or (repel(eighths) and overlap(eighths)):
+    blocks = (np.arange(n) * parts // n for parts in (2, 8))  # of rows, for sections that nothing marks
+    if (
+        doubtful
+        or np.mean(distances[:, 0] == 0) > 0.5
+        or any(repel(group) and overlap(group) for group in blocks)
+    ):
         column = f", perhaps {doubtful[0]!r}" if doubtful else ""
         raise InputError(
             "Spots lie on top of each other, as if from several sections. Name the column that tells them "

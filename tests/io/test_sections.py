@@ -101,9 +101,10 @@ def test_doubt_is_refused_and_slice_key_settles_it(tmp_path):
 @pytest.mark.parametrize("slice_key", [None, "level"])
 def test_tables_of_several_sections(tmp_path, beside, slice_key):
     adata, truth = stacked(cells)
+    adata.obs_names = [f"c{n}" for n in range(196)] * 3
     spots = pd.DataFrame({"level": truth * 50, "x": adata.obsm["spatial"][:, 0]}, adata.obs_names)
     spots["y"] = adata.obsm["spatial"][:, 1]
-    (adata.to_df() if beside else spots.join(adata.to_df())).to_csv(tmp_path / "counts.csv")
+    (adata.to_df() if beside else pd.concat([spots, adata.to_df()], axis=1)).to_csv(tmp_path / "counts.csv")
     if beside:
         spots.to_csv(tmp_path / "metadata.csv")
     back = io.read_slices(tmp_path, slice_key=slice_key)
