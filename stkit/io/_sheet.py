@@ -63,7 +63,7 @@ def _read_columns(path: Path) -> pd.DataFrame:
         if name in _NUMBERS:
             columns[name] = numbers(column, path, table.attrs.get("separator")) * (unit if unit > 0 else 1)
         elif name:
-            columns[name] = column if name in _FILES else column.str.replace("\xa0", " ")
+            columns[name] = column if name in _FILES else column.str.normalize("NFC").str.replace("\xa0", " ")
         elif close := get_close_matches(plain(given), set(known) - set(map(plain, table)), n=1, cutoff=0.8):
             raise InputError(f"{path} has the unknown column {given!r}. Did you mean {known[close[0]]!r}?")
         elif given:

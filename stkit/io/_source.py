@@ -133,14 +133,10 @@ class Source:
         obs, everywhere = adata.obs, np.zeros(adata.n_obs, int)
         obs[keys.SLICE] = pd.Categorical.from_codes(everywhere, [self.name], ordered=True)
         if self.labels:
-            obs[keys.LABEL] = _join.read_labels(
-                self.labels, pd.Index(obs.get("barcode", obs.index).astype(str))
-            )
+            barcodes = pd.Index(obs.get("barcode", obs.index).astype(str))
+            obs[keys.LABEL] = _join.read_labels(self.labels, barcodes)
         if keys.UM_PER_UNIT not in obs:
-            visium = entry or found.kind == "tenx"
-            obs[keys.UM_PER_UNIT] = (
-                _tenx.visium_units(adata, entry.get("scalefactors", {})) if visium else np.nan
-            )
+            obs[keys.UM_PER_UNIT] = _tenx.visium_units(adata, entry.get("scalefactors", {}))
         for key in (keys.SPECIMEN, keys.DONOR, keys.CONDITION):
             if (text := getattr(self, key)) is not None:
                 obs[key] = pd.Categorical.from_codes(everywhere, [text])
@@ -225,9 +221,8 @@ def _is_annotated(found: Located) -> bool:
                 columns.append((name, *cells))
     if found.kind in ("table", "tenx") and re.search(r"^(?!cells|.*tissue_pos).*\.(csv|t|xlsx)", path.name):
         columns += zip(*first_rows(path), strict=False)
-    repeating = [
-        name
-        for name, *cells in columns
-        if len(set(cells)) < len(cells) - 1 and name != "selected" and not is_number(name)
+    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1]
+    others = [
+        name for name in repeating if not (_axes.is_axis(name) or LABEL.search(name) or is_number(name))
     ]
-    return any(plain(name) == "z" or not (_axes.is_axis(name) or LABEL.search(name)) for name in repeating)
+    return "z" in map(plain, repeating) or bool(set(others) - {"selected"})

@@ -54,7 +54,7 @@ def annotations(head: list[str], found: Located) -> list[str]:
     told = [*axes, *found.not_genes, found.barcode_key, *(found.slice_key or "").split(",")]
     notes = [name for name in edges if is_note(name)]
     # Genes are what a table is mostly made of, even if each is headed like "Actb count".
-    return [name for name in told if name in head] + (notes if len(notes) < len(edges) - 1 else [])
+    return [name for name in told if name and name in head] + (notes if len(notes) < len(edges) - 1 else [])
 
 
 def read_count_table(found: Located) -> AnnData:
@@ -154,7 +154,11 @@ def _name_column(notes: pd.DataFrame, like_spots: Callable[[Any], Any]) -> Any:
     options = []
     for name, column in notes.items():
         whole_or_words = not any(is_number(cell) and not cell.isdigit() for cell in column[:8])
-        if not _axes.is_axis(name) and (_join.is_name(name) or (whole_or_words and column.is_unique)):
+        if (
+            any(column)
+            and not _axes.is_axis(name)
+            and (_join.is_name(name) or (whole_or_words and column.is_unique))
+        ):
             options.append(name)
     if len(options) < 2:
         return next(iter(options), None)

@@ -159,7 +159,9 @@ def read_table(
     with reading(path, kind):
         if ".parquet" in path.suffixes:
             with open_bytes(path) as stream:
-                table = pd.read_parquet(stream)
+                table = pd.read_parquet(
+                    stream, columns=[name for name in first_rows(path)[0] if name in keep] or None
+                )
             return table.reset_index() if table.index.name else table
         with open_text(path) as stream:
             separator, skipped, top, (first, *_) = _start(stream, path)
@@ -167,7 +169,8 @@ def read_table(
             names: list[Any] = first if headed else list(range(len(first)))
             wanted = [n for n, name in enumerate(names) if not keep or name in keep]
             reader: Any = _split(chain(top[headed:], stream), separator)
-            lines, cells = [], []
+            lines: list[int] = []
+            cells: list[str] = []
             for row in reader:
                 if not (row and (row[0].strip() or "".join(row).strip())):
                     continue

@@ -13,9 +13,11 @@ from stkit.errors import InputError
 from stkit.io._combine import unique_names
 from stkit.io._limits import check_size
 from stkit.io._text import examples, heading, logger, reading
-from stkit.pp._genes import symbol_column
+from stkit.pp._genes import is_row_numbers, symbol_column
 
-_CONTROL = r"(?i)blank[-_ ]?\d|negprb|negative\d|negcontrol|systemcontrol|falsecode|\w+codeword_|intergenic_|antisense_"
+_CONTROL = (
+    r"(?i)blank[-_ ]?\d|neg(prb|ative\d|control)|systemcontrol|falsecode|(\w+codeword|intergenic|antisense)_"
+)
 _NOT_RNA = r"(?i)protein( expression)?|antibody.*|adt|.*control.*"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DATE = rf"(?i)X?\d\d?[-. ]{_MONTH}\b|{_MONTH}-0\d$|\d+[-/.]\d\d?[-/.]\d+( |$)"
@@ -36,27 +38,17 @@ def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dic
         twice = pd.DataFrame(adata.obsm[keys.SPATIAL]).assign(name=adata.obs_names).duplicated().to_numpy()
         if twice.any():
             raise InputError(f"{path} lists the spot {examples(adata.obs_names[twice])} twice. Keep one.")
-        adata.obs["barcode"], adata.obs_names = (
-            adata.obs.get("barcode", adata.obs_names),
-            unique_names(adata.obs_names),
-        )
+        adata.obs["barcode"] = adata.obs.get("barcode", adata.obs_names)
+        adata.obs_names = unique_names(adata.obs_names)
     adata = pp.find_counts(adata)
     adata.var = _by_symbol(adata.var)
     names = adata.var_names.astype(str)
-    genes = ~names.str.match(_CONTROL) & ~names.isin(not_genes)
-    for name, kinds in adata.var.select_dtypes(exclude="number").items():
-        if (expression := kinds.isin(["Gene Expression"]).to_numpy()).any():
-            genes &= expression
-        elif (
-            heading([name], "featuretypes?|modality")
-            and not (other := kinds.astype(str).str.fullmatch(_NOT_RNA)).all()
-        ):
-            genes &= ~other.to_numpy(bool)
-    if len(dates := names[names.str.match(_DATE)]):
+    genes = _is_gene(adata.var) & ~names.isin(not_genes)
+    if len(lost := names if is_row_numbers(names) else names[names.str.match(_DATE)]):
         logger.warning(
-            "%s: a spreadsheet has turned %d gene names into dates, such as %s. They will not match "
-            "other slices' genes until you restore them.",
-            *(path, len(dates), examples(dates, 5)),
+            "%s has numbers or dates for %d gene names, such as %s. A spreadsheet or a converter may have "
+            "changed them; restore them, or they will not match other slices' genes.",
+            *(path, len(lost), examples(lost, 5)),
         )
     tissue = np.ones(adata.n_obs, bool)
     if flag := heading(adata.obs, "intissue"):
@@ -71,6 +63,18 @@ def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dic
         logger.info("%s: left out %d spots off the tissue and %d other features.", path, *left_out.values())
         adata = adata[slice(None) if tissue.all() else tissue, slice(None) if genes.all() else genes].copy()
     return adata, left_out
+
+
+def _is_gene(var: pd.DataFrame) -> np.ndarray:
+    """Which features are genes, by their names and by any column of feature types."""
+    genes = ~var.index.astype(str).str.match(_CONTROL)
+    for name, kinds in var.select_dtypes(exclude="number").items():
+        wanted = kinds.isin(["Gene Expression"])
+        if not wanted.any() and heading([name], "featuretypes?|modality"):
+            wanted = ~kinds.astype(str).str.fullmatch(_NOT_RNA)
+        if wanted.any():
+            genes &= wanted.to_numpy(bool)
+    return genes
 
 
 def _by_symbol(var: pd.DataFrame) -> pd.DataFrame:

@@ -35,10 +35,9 @@ def sections(adata: AnnData, *, spatial_key: str = keys.SPATIAL) -> pd.Series | 
 
 def section_key(obs: pd.DataFrame, xy: np.ndarray, likely: Container[str] = ()) -> str | None:
     """The columns that tell sections apart, joined by commas. Those in `likely` need only overlap."""
-    if keys.SLICE in obs and obs[keys.SLICE].nunique() > 1:
-        return keys.SLICE
-    named = [] if keys.SLICE in obs else [name for name in _SLICE_COLUMNS if name in obs]
-    columns = [name for name in named if obs[name].nunique() > 1][:1]
+    if keys.SLICE in obs:
+        return keys.SLICE if obs[keys.SLICE].nunique() > 1 else None
+    columns = [name for name in _SLICE_COLUMNS if name in obs and obs[name].nunique() > 1][:1]
     placed = np.isfinite(xy[:, :2]).all(axis=1)
     planes = [name for name in obs if _PLANE.search(str(name)) and obs[name].nunique() < 50][:1]
     while True:
@@ -54,20 +53,16 @@ def section_key(obs: pd.DataFrame, xy: np.ndarray, likely: Container[str] = ()) 
 
 def section_labels(obs: pd.DataFrame, xy: np.ndarray, key: str) -> pd.Series:
     """The sections by the column `key`, or by several joined by commas, in order of category or appearance."""
-    parts = []
+    order, columns = np.zeros(len(obs), np.int64), []
     for name in [key] if key in obs else [name.strip() for name in key.split(",")]:
-        column = _column(obs, xy, name)
+        columns.append(column := _column(obs, xy, name))
         if column.isna().any():
             raise InputError(f"Spot {column.index[column.isna()][0]!r} has no {name!r}. Fill it in.")
         codes, values = pd.factorize(column, sort=column.dtype == "category")
-        parts.append((codes, [str(value) for value in values]))
-    shape = [len(values) for _, values in parts]
-    used, codes = np.unique(np.ravel_multi_index([codes for codes, _ in parts], shape), return_inverse=True)
-    pieces = [
-        np.array(values)[at] for (_, values), at in zip(parts, np.unravel_index(used, shape), strict=True)
-    ]
-    names = ["_".join(words) for words in zip(*pieces, strict=True)]
-    return pd.Series(pd.Categorical.from_codes(codes, names, ordered=True), obs.index, name=key)
+        order = order * len(values) + codes
+    _, firsts, codes = np.unique(order, return_index=True, return_inverse=True)
+    categories = ["_".join(str(column.iloc[row]) for column in columns) for row in firsts]
+    return pd.Series(pd.Categorical.from_codes(codes, categories, ordered=True), obs.index, name=key)
 
 
 def _column(obs: pd.DataFrame, xy: np.ndarray, name: str) -> pd.Series:
@@ -128,19 +123,16 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
             continue
         in_blocks = np.count_nonzero(np.diff(group)) < min(3 * len(values), 30)
         if (proven := repel(group)) or hinted or (name == "z" and in_blocks):
-            certain.append(
-                (not proven, not hinted, len(values) * (1 if proven else -1), name not in obs, name)
-            )
+            # Of proven groupings the coarsest is enough. Of likely ones, the finest is safest.
+            size = len(values) if proven else -len(values)
+            certain.append((not proven, not hinted, size, name not in obs, name))
         elif in_blocks and crowded and not label:
             doubtful.append(name)
     if certain:
         return min(certain)[-1]
-    blocks = (np.arange(n) * parts // n for parts in (2, 8))  # of rows, for sections that nothing marks
-    if (
-        doubtful
-        or np.mean(distances[:, 0] == 0) > 0.5
-        or any(repel(group) and overlap(group) for group in blocks)
-    ):
+    row_blocks = (np.arange(n) * parts // n for parts in (2, 8))  # for sections that nothing marks
+    repeated = np.mean(distances[:, 0] == 0) > 0.5
+    if doubtful or repeated or any(repel(group) and overlap(group) for group in row_blocks):
         column = f", perhaps {doubtful[0]!r}" if doubtful else ""
         raise InputError(
             "Spots lie on top of each other, as if from several sections. Name the column that tells them "

@@ -96,7 +96,7 @@ def test_genes_that_became_dates_are_reported(write, caplog):
     names = ["1-Mar", "Sep-02", "2024-09-07 00:00:00", "01/12/2024", "X9.Sep", "MARCH1", "Oct-4", "Nkx2-1"]
     adata = io.read_slice(write("a.csv", f",{','.join(names)}\n1x1{',1' * 8}\n"))
     assert list(adata.var_names) == names
-    assert "5 gene names into dates, such as '1-Mar'" in caplog.text
+    assert "dates for 5 gene names, such as '1-Mar'" in caplog.text
 
 
 def test_controls_proteins_and_glass_are_left_out_of_anndata(tmp_path, make_slice):
