@@ -161,6 +161,7 @@ def test_slide_seq(tmp_path, write):
 
 @pytest.mark.parametrize("column", ["slice", "library_id"])
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.slow
 def test_several_slices_in_one_store(tmp_path, make_slice, suffix, column):
     whole, path = make_slice(), tmp_path / f"all.{suffix}"
     whole.obs[column] = pd.Categorical(["s2", "007", "s10"] * 4, ["s2", "s10", "007"])
@@ -189,6 +190,7 @@ def test_positions_of_other_programs(tmp_path, make_slice, place):
     assert_allclose(io.read_slice(tmp_path / "a.h5ad").obsm["spatial"], xy)
 
 
+@pytest.mark.slow
 def test_h5ad_needs_no_heavy_imports(tmp_path, make_slice):
     make_slice().write_h5ad(tmp_path / "a.h5ad")
     code = "import sys, stkit; stkit.io.read_slices(sys.argv[1:]); print(*sys.modules)"
@@ -198,6 +200,7 @@ def test_h5ad_needs_no_heavy_imports(tmp_path, make_slice):
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "text", "binary"])
+@pytest.mark.slow
 def test_each_damaged_file_is_named(tmp_path, visium, write, make_slice, damage):
     visium(prefix="h5/")
     visium(prefix="mtx/", counts="filtered_feature_bc_matrix/", gz=".gz")

@@ -126,6 +126,7 @@ NOTES = {
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("note", NOTES)
+@pytest.mark.slow
 def test_measurements_in_a_table_are_not_genes(tmp_path, make_slice, note, side):
     truth = make_slice(40, ["Id1", "Zfx", "Zfy", "Gad1", "size2", "geneA"])
     table = pd.DataFrame(truth.obsm["spatial"], truth.obs_names, ["x", "y"]).join(truth.to_df().astype(int))

@@ -128,6 +128,7 @@ def test_headings_of_positions(read, x, y, unit):
         ("counts_A.csv", "positions_A.csv"),
     ],
 )
+@pytest.mark.slow
 def test_positions_beside_the_counts(tmp_path, counts, positions):
     for name, table in ((counts, COUNTS), (positions, XY)):
         getattr(table.set_axis(NAMES), "to_excel" if name.endswith("xlsx") else "to_csv")(tmp_path / name)

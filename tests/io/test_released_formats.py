@@ -17,6 +17,7 @@ def folder(request, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_every_result_still_means_the_same(folder):
     results, centre = io.load(folder / "results.h5ad"), io.load(folder / "center.h5ad")
     first, second = (results[results.obs["slice"] == name] for name in ("s1", "s2"))
@@ -37,5 +38,6 @@ def test_every_result_still_means_the_same(folder):
     assert set(tl.center_transforms(centre)) == {"s1", "s2"}
 
 
+@pytest.mark.slow
 def test_a_report_can_be_made_from_it(folder):
     assert "Methods" in report.build(folder).read_text(encoding="utf-8")

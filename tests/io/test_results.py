@@ -37,6 +37,7 @@ def move(warped):
     return Transform(Transform.similarity(3 * rotation(2, mirror=True), np.array([1e4, -50])).matrix, warps)
 
 
+@pytest.mark.slow
 def test_saved_results_open_in_scanpy_and_squidpy(tmp_path, adata):
     import scanpy
 
@@ -87,6 +88,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, write):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a cap on file size")
+@pytest.mark.slow
 def test_running_out_of_room(tmp_path, write):
     code = """
 import resource, sys, anndata, numpy, stkit.io
@@ -148,6 +150,7 @@ def test_a_bright_pixel_stays_under_its_spot(adata, warped):
         assert light.sum() == pytest.approx(100 + 50 * n, rel=0.25)
 
 
+@pytest.mark.slow
 def test_images_follow_a_real_alignment(tmp_path):
     adata = datasets.layered_tissue(n_slices=2, n_spots=300, n_genes=60, bend=0.05)
     name = adata.obs["slice"].cat.categories[1]
@@ -169,6 +172,7 @@ def test_images_follow_a_real_alignment(tmp_path):
 
 
 @pytest.mark.parametrize("warped", [False, True])
+@pytest.mark.slow
 def test_spatialdata_round_trip(tmp_path, adata, warped):
     spatialdata = pytest.importorskip("spatialdata")
     transform, kind = move(warped), "1_a_b_warped" if warped else "1_a_b"
@@ -187,6 +191,7 @@ def test_spatialdata_round_trip(tmp_path, adata, warped):
     assert (back.X != adata.X).nnz == 0
 
 
+@pytest.mark.slow
 def test_spatialdata_tables_without_positions(tmp_path, make_slice):
     spatialdata = pytest.importorskip("spatialdata")
     table, models = make_slice(4), spatialdata.models

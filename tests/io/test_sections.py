@@ -52,6 +52,7 @@ def test_any_column_whose_groups_are_superimposed(layout, seed):
 
 
 @pytest.mark.parametrize("place", ["suffix", "prefix", "third coordinate", "two columns", "within a sample"])
+@pytest.mark.slow
 def test_other_marks_of_a_section(tmp_path, place):
     adata, truth = stacked(shifted, 4)
     if place in ("suffix", "prefix"):
@@ -99,6 +100,7 @@ def test_doubt_is_refused_and_slice_key_settles_it(tmp_path):
 
 @pytest.mark.parametrize("beside", [False, True])
 @pytest.mark.parametrize("slice_key", [None, "level"])
+@pytest.mark.slow
 def test_tables_of_several_sections(tmp_path, beside, slice_key):
     adata, truth = stacked(cells)
     adata.obs_names = [f"c{n}" for n in range(196)] * 3

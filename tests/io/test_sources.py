@@ -155,6 +155,7 @@ def test_combine_refusals(make_slice):
             io.combine(slices)
 
 
+@pytest.mark.slow
 def test_a_huge_nearly_empty_matrix_stays_sparse():
     from anndata import AnnData
 
