@@ -20,6 +20,7 @@ from stkit.pl._style import chosen_slices, round_length, sample, shorten
 _MOST_NAMES = 20  # of slices, up the side of the picture
 _LAYOUT: dict[str, Any] = {"height": 560, "margin": {"l": 0, "r": 0, "t": 24, "b": 0}, "template": "none"}
 _LAYOUT |= {"meta": "stkit stack", "uirevision": "keep the camera"}
+_LAYOUT["modebar"] = {"remove": ["sendChartToCloud"]}  # a button that would upload the spots to Plotly
 
 
 def stack(

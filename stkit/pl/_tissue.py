@@ -23,7 +23,7 @@ def _frames(adata: AnnData, xy: np.ndarray, basis: str, rows: dict[str, np.ndarr
     stacked = basis in (keys.ALIGNED, keys.RIGID) and keys.STACK in adata.obs
     roots = {name: str(adata.obs[keys.STACK].iloc[own[0]]) if stacked else name for name, own in rows.items()}
     members = _access.slice_rows(adata, keys.STACK) if stacked else rows
-    measurable = rows if basis in (keys.SPATIAL, keys.ALIGNED, keys.RIGID) else {}
+    measurable = _access.slice_rows(adata) | rows if basis in (keys.SPATIAL, keys.ALIGNED, keys.RIGID) else {}
     units = {name: _access.um_per_unit(adata, own[0]) for name, own in measurable.items()}
     found = {root: Frame.around(xy[own], units.get(root, np.nan)) for root, own in members.items()}
     # Frames of about one size get one reach. A much smaller one would be a speck, so it starts a new size.

@@ -100,3 +100,12 @@ def test_many_labels_leave_the_toolbar_free_and_hover_names_them_as_text(tiny, n
     )
     page.mouse.move(x, y, steps=3)
     page.locator(".bk-tooltip-row-value", has_text=names.script).wait_for()
+
+
+def test_the_stack_names_its_slices_and_offers_no_upload(block, tab, tmp_path):
+    pl.stack(block, "domain", surface="2").write_html(tmp_path / "stack.html")
+    tab.page.goto((tmp_path / "stack.html").as_uri())
+    tab.page.locator(".annotation-text", has_text="d").wait_for()
+    buttons = tab.page.locator(".modebar-btn").evaluate_all("all => all.map(button => button.dataset.title)")
+    assert "Zoom" in buttons
+    assert not [title for title in buttons if "Share" in title]
