@@ -72,3 +72,12 @@ def smooth_genes(adata, rng, *, length, shared, n_genes=300, strength=0.5, level
     return AnnData(
         sparse.csr_matrix(counts, dtype=np.float32), obs=adata.obs, obsm={"spatial": adata.obsm["spatial"]}
     )
+
+
+def thinned(adata, share, kept):
+    """A copy in which a random `share` of the spots, marked in obs["thin"], keep only some of their counts."""
+    rng, copy = np.random.default_rng(0), adata.copy()
+    copy.obs["thin"] = rng.random(adata.n_obs) < share
+    chances = np.repeat(np.where(copy.obs["thin"], kept, 1), np.diff(copy.X.indptr))
+    copy.X.data = rng.binomial(copy.X.data.astype(int), chances).astype(np.float32)
+    return copy

@@ -17,7 +17,7 @@ from stkit.tl._testable import testable
 
 _TILES = 256  # of a slice, in which spots are pooled
 _ALL_TILES = 2048  # fewer in each slice of a long series
-_DEGREE = 5  # of a trend, as a polynomial of the number's quantile
+_DEGREE = 8  # of a trend, as a polynomial of the number's quantile
 _STEPS = 60  # of a curve
 _LEAST_SPOTS = 10  # in which a gene is detected
 
@@ -173,8 +173,9 @@ def _curves(
     if len(levels) > _STEPS:
         edges = np.quantile(numbers[rows], np.arange(1, _STEPS) / _STEPS)
         step = np.unique(np.searchsorted(edges, numbers[rows]), return_inverse=True)[1]
-        levels, order = np.bincount(step, numbers[rows]) / np.bincount(step), np.arange(step.max() + 1)
+        order = np.arange(step.max() + 1)
         blend = np.exp(-((order[:, None] - order) ** 2) / 4)
+        levels = blend @ np.bincount(step, numbers[rows]) / (blend @ np.bincount(step))
     by_panel = sparse.csr_matrix((depths[rows], (step, panel[rows])), (len(levels), len(measured)))
     exposure = by_panel @ measured
     with np.errstate(invalid="ignore", divide="ignore"):

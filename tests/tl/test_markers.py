@@ -6,6 +6,7 @@ from scipy import sparse, stats
 
 import stkit
 from stkit import InputError, tl
+from tests.designs import thinned
 
 
 @pytest.fixture
@@ -63,15 +64,6 @@ def test_logs_keep_their_normalisation_when_genes_were_dropped(adata):
     logged = AnnData(stkit.pp.log_normalize(adata.X)[:, :30] / np.log(2), obs=adata.obs)
     expected, found = (tl.markers(data, "kind", groups="b").iloc[0] for data in (adata, logged))
     assert found["log2_fold_change"] == pytest.approx(expected["log2_fold_change"], abs=0.01)
-
-
-def thinned(adata, share, kept):
-    """A copy in which a random `share` of the spots, marked in obs["thin"], keep only some of their counts."""
-    rng, copy = np.random.default_rng(0), adata.copy()
-    copy.obs["thin"] = rng.random(adata.n_obs) < share
-    chances = np.repeat(np.where(copy.obs["thin"], kept, 1), np.diff(copy.X.indptr))
-    copy.X.data = rng.binomial(copy.X.data.astype(int), chances).astype(np.float32)
-    return copy
 
 
 @pytest.mark.parametrize(("share", "kept"), [(0.25, 1 / 3), (0.25, 0.01), (0.75, 0.1), (0.02, 0.1)])

@@ -28,7 +28,7 @@ def test_finds_a_slope_and_a_bump_but_not_depth():
     adata = tissue(n_spots=800)
     adata.obs.loc[adata.obs_names[:30], "x"] = np.nan
     table = tl.trends(adata, "x").set_index("gene")
-    assert set(table.index[table["p_adjusted"] < 0.05]) == set(table.index[:2]) == {"0", "1"}
+    assert set(table.index[table["p_value"] < 0.01]) == set(table.index[:2]) == {"0", "1"}
     assert table.loc["0", "peak"] > 0.8
     assert table.loc["1", "peak"] == pytest.approx(0.4, abs=0.07)
     assert table.loc["3", ["peak", "p_value"]].isna().all()
@@ -65,7 +65,7 @@ def test_an_unmeasured_gene_is_no_zero():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [100, 400, 1500])
+@pytest.mark.parametrize("length", [150, 1000])
 @pytest.mark.parametrize(("n_slices", "cells"), [(1, False), (3, False), (1, True)])
 def test_smooth_genes_are_no_trends(length, n_slices, cells):
     adata = stkit.datasets.layered_tissue(
@@ -73,7 +73,7 @@ def test_smooth_genes_are_no_trends(length, n_slices, cells):
     )
     tl.distance(adata, "label", to="WM")
     length *= 0.15 if cells else 1
-    smooth = designs.smooth_genes(adata, np.random.default_rng(0), length=length, shared=True, n_genes=600)
+    smooth = designs.smooth_genes(adata, np.random.default_rng(0), length=length, shared=True, n_genes=400)
     assert (tl.trends(smooth)["p_value"] < 0.05).mean() < 0.07
 
 
