@@ -91,7 +91,7 @@ def _unexplained(
     others = principal_axes(means - means @ axes @ axes.T, None, _OTHER_AXES, rng)
     scores = _scores(x @ others, xy, [np.arange(len(xy))])
     squares = ((scores - np.median(scores, axis=0)) ** 2).sum(axis=1)
-    return np.sqrt(np.maximum(squares - np.median(squares), 0))
+    return np.sqrt(np.maximum(squares - 3 * np.median(squares), 0))  # noise seldom exceeds three medians
 
 
 def _novelty(known: np.ndarray, new: np.ndarray, off: np.ndarray, rng: np.random.Generator) -> np.ndarray:
