@@ -17,8 +17,11 @@ def lookup(container: Any, key: str, where: str) -> Any:
     if key in container:
         return container[key]
     names = [str(name) for name in container]
-    close = get_close_matches(str(key), names, n=1)
-    advice = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(names[:12]) or 'nothing'}."
+    folded = {name.casefold(): name for name in names}
+    close = get_close_matches(str(key).casefold(), folded, n=1)
+    advice = (
+        f"Did you mean {folded[close[0]]!r}?" if close else f"It has: {', '.join(names[:12]) or 'nothing'}."
+    )
     raise InputError(f"{where} has no {key!r}. {advice}")
 
 

@@ -13,6 +13,7 @@ from scipy.cluster import vq
 from stkit import _access, keys
 from stkit._core import points
 from stkit._core.rows import dense, log_normalize
+from stkit.domains.tree import by_size
 from stkit.errors import InputError
 from stkit.registration.frame import Slice
 from stkit.tl._center import read_slices, stored_center, stored_plans
@@ -66,14 +67,15 @@ def center_clusters(
     names = [f"{prefix}{number + 1}" for number in range(labels.max() + 1)]
     centre.obs[key_added] = pd.Categorical.from_codes(labels, names)
 
-    column = pd.Categorical(adata.obs.get(key_added, [None] * adata.n_obs)).copy()
-    column[np.concatenate([rows[name] for name in record["slices"]["slice"] if name in rows])] = np.nan
-    others = column.remove_unused_categories().categories
-    column = column.set_categories([*(name for name in others if name not in names), *names])
-    reached = [name for name in record["slices"]["slice"] if name in rows and votes[rows[name]].nnz]
+    own = [name for name in record["slices"]["slice"] if name in rows]
+    earlier = pd.Categorical(adata.obs.get(key_added, [None] * adata.n_obs))
+    column = np.array(earlier, object)
+    column[np.concatenate([rows[name] for name in own])] = None
+    others = earlier.categories.intersection(pd.unique(column), sort=False).difference(names, sort=False)
+    reached = [name for name in own if votes[rows[name]].nnz]
     for name, section in read_slices(adata, reached, parameters).items():
         column[rows[name]] = np.array(names, object)[_carry(votes[rows[name]].toarray(), section)]
-    adata.obs[key_added] = column
+    adata.obs[key_added] = pd.Categorical(column, [*others, *names])
 
 
 def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
@@ -95,7 +97,7 @@ def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
         inertias = np.array([best_fit(fitted[:2000], count, 3)[0] for count in counts])
         n_clusters = counts[np.argmin(np.log(inertias + 1e-9) + _LEAST_GAIN * counts)]
     labels = vq.vq(z, best_fit(fitted, min(n_clusters, most), 30)[1])[0]
-    return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
+    return by_size(labels)
 
 
 def _carry(votes: np.ndarray, section: Slice) -> np.ndarray:

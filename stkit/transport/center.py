@@ -9,11 +9,8 @@ from scipy import sparse
 from stkit._core import points
 from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows
 from stkit._core.threads import spread
-from stkit.registration.features import joint_features
 from stkit.registration.frame import Framed, Slice
-from stkit.registration.overlap import Context, soft_plan
-from stkit.registration.pair import CostName
-from stkit.registration.register import smoothing
+from stkit.registration.pair import CostName, overlay
 from stkit.registration.transform import Transform
 from stkit.transport import fgw, nmf
 from stkit.transport.costs import Cost, Fitted
@@ -71,7 +68,7 @@ class Merger:
         def first_plan(q: int) -> sparse.csr_matrix:
             if settings.overlap:
                 return fgw.solve(replace(self._problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
-            return _overlay(template, self._framed[q], poses[q], is_counts)
+            return overlay(template, self._framed[q], poses[q])
 
         others = range(1, len(slices))
         self._plans = [sparse.diags(template.weights, format="csr"), *spread(first_plan, others)]
@@ -150,14 +147,6 @@ def mixing(plans: Sequence[sparse.csr_matrix], shares: np.ndarray) -> sparse.csr
     mass = sparse.hstack([plan * share for plan, share in zip(plans, shares, strict=True)], "csr")
     mass.eliminate_zeros()
     return scale_rows(mass, 1 / np.maximum(row_sums(mass), 1e-300))
-
-
-def _overlay(a: Framed, b: Framed, pose: Transform, is_counts: bool) -> sparse.csr_matrix:
-    """A blurred plan between the spots that have a counterpart once `pose` lays `b` on `a`."""
-    sites = [side.reduced() for side in joint_features((a.xy, b.xy), (a.values, b.values), counts=is_counts)]
-    width = smoothing(sites[0], sites[1], pose.scale, points.is_grid(a.xy) and points.is_grid(b.xy))
-    context = Context.of(sites, (a.xy, b.xy), pose, width)
-    return soft_plan(a.xy, pose.apply(b.xy), (a.weights, b.weights), context)
 
 
 def reliability(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) -> float:
