@@ -74,18 +74,14 @@ def _cells(column: pd.Series, bars: bool) -> pd.Series:
     kind, values = "text", column.astype(object).mask(column.isna(), "–").tolist()
     if column.dtype.kind in "fiu":
         kind, digits = "number", _number_format(column)
-        draw = _bar if bars and column.dtype.kind == "f" else format
-        values = ["–" if pd.isna(value) else draw(value, digits) for value in column]
+        form = '<meter value="{0:.3f}"></meter> ' * (bars and column.dtype.kind == "f") + f"{{0:{digits}}}"
+        values = ["–" if pd.isna(value) else Html(form.format(value)) for value in column]
     elif column.dtype.kind == "b":
         values = column.map({True: "yes", False: "no"}).fillna("–").tolist()
     elif column.name in ("verdict", "outcome") and column.isin(_VERDICTS).all():
         values = list(map(badge, column))
     heading = text(str(column.name).replace("_", " "), kind, "div")
     return pd.Series([text(value, kind, "div") for value in values], name=heading, dtype=object)
-
-
-def _bar(score: float, digits: str) -> Html:
-    return Html(f'<meter value="{score:.3f}"></meter> {score:{digits}}')
 
 
 def _with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
@@ -97,16 +93,9 @@ def _with_row_names(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300, bars: bool = False) -> Html:
-    """A table that scrolls when it is long, and prints whole.
+    """A table that scrolls when it is long, and prints whole, up to `most` rows.
 
-    Parameters
-    ----------
-    name
-        Of a CSV file with all the rows, which is then offered for download.
-    most
-        Rows to show.
-    bars
-        Draw each fraction as a bar from 0 to 1 too.
+    With a `name`, all rows can be downloaded as CSV. With `bars`, fractions are also drawn as bars from 0 to 1.
     """
     headings = [" ".join(map(str, key)) if isinstance(key, tuple) else key for key in frame.columns]
     frame = _with_row_names(frame.set_axis(headings, axis=1))

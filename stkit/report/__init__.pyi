@@ -1,7 +1,7 @@
-from . import sections
-from ._build import build
-from ._index import index
-from ._kernel import Kernel
-from ._templates import check_parameters, find_template, templates
-
-__all__ = ["Kernel", "build", "check_parameters", "find_template", "index", "sections", "templates"]
+from . import sections as sections
+from ._build import build as build
+from ._build import check_parameters as check_parameters
+from ._build import find_template as find_template
+from ._build import templates as templates
+from ._index import index as index
+from ._kernel import Kernel as Kernel

@@ -1,15 +1,21 @@
-"""Run a template with papermill, and export it as one page."""
+"""Find a template, run it with papermill, and export it as one page."""
 
+import ast
+import json
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from stkit import io
+from stkit import _access, io
 from stkit._shipped import TEMPLATES
 from stkit.errors import InputError
 from stkit.report._kernel import Kernel
-from stkit.report._templates import check_parameters, find_template, read_template
+
+
+def templates() -> dict[str, Path]:
+    """The templates that ship with stkit, by name. Copy one to make your own."""
+    return {path.stem: path for path in sorted(TEMPLATES.glob("*.ipynb"))}
 
 
 def build(
@@ -20,25 +26,12 @@ def build(
     name: str | None = None,
     kernel: Kernel | None = None,
 ) -> Path:
-    """Make a report from a run's saved results, without computing them again.
+    """Run a template on the results in `folder`, and return the HTML file. If it fails, no file is touched.
 
-    Parameters
-    ----------
-    template
-        The name of one of `templates()`, or the path of a notebook. It runs inside `folder`.
-    parameters
-        Values for the template's parameters cell. Text is read as a literal where the default is not text.
-    name
-        The stem of both files: "report" for the dataset template, else "report_" and the template's.
-    kernel
-        A `Kernel` on `folder` that was started early. By default one is started now.
-
-    Returns
-    -------
-    The HTML file. The executed notebook is beside it. If the template fails, neither is touched.
+    `template` is one of `templates()` or a notebook's path, and `parameters` are for its parameters cell. `name` is
+    the stem of the page and of the executed notebook. `kernel` is a `Kernel` on `folder` that was started early.
     """
-    folder, path = Path(folder), find_template(template)
-    io.results_file(folder)
+    folder, path = io.results_file(folder).parent, find_template(template)
     with nullcontext(kernel) if kernel else Kernel(folder, warm_up=path.parent == TEMPLATES) as running:
         import nbformat  # this import and the next overlap with the kernel's
 
@@ -55,20 +48,53 @@ def build(
     return folder / f"{name}.html"
 
 
+def find_template(template: str | Path) -> Path:
+    """The notebook that a name or path stands for."""
+    if Path(template).suffix != ".ipynb":
+        return _access.lookup(templates(), str(template), "The list of report templates")
+    if not Path(template).is_file():
+        raise InputError(f"There is no template {template}. Give a notebook, or one of {list(templates())}.")
+    return Path(template)
+
+
+def check_parameters(template: Path, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters as plain values that papermill passes intact. A name that the template lacks is an error."""
+    if not parameters and template.parent == TEMPLATES:
+        return {}  # so that an ordinary run starts without importing papermill
+    from papermill.translators import PythonTranslator
+
+    cells = [cell for cell in _read(template).cells if "parameters" in cell.metadata.get("tags", ())]
+    defaults = {found.name: found.default for cell in cells for found in PythonTranslator.inspect(cell)}
+    plain = json.dumps(dict(parameters), default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    for name, value in (values := json.loads(plain)).items():
+        default = _access.lookup(defaults, name, f"The template {template.name}")
+        if isinstance(value, str) and not default.startswith(("'", '"')):
+            with suppress(ValueError, SyntaxError):
+                values[name] = ast.literal_eval(value)
+    return values
+
+
+def _read(template: Path) -> Any:
+    import nbformat
+
+    try:
+        return nbformat.read(template, as_version=4)
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise InputError(f"Cannot read the template {template}. Copy a shipped one and edit that.") from error
+
+
 def _execute(template: Path, parameters: dict[str, Any], folder: Path, kernel: Kernel) -> Any:
     import papermill
-    from nbclient.exceptions import DeadKernelError
 
     replies = []  # papermill reads errors from a cell's outputs, and a failed magic has none
     try:
         return papermill.execute_notebook(
-            read_template(template),
+            _read(template),
             None,
             parameters,
             kernel_name="python3",
             language="python",
             progress_bar=False,
-            request_save_on_cell_execute=False,
             start_timeout=600,
             km=kernel,
             on_cell_error=lambda execute_reply, **_: replies.append(execute_reply["content"]),
@@ -76,8 +102,8 @@ def _execute(template: Path, parameters: dict[str, Any], folder: Path, kernel: K
     except papermill.PapermillExecutionError as error:
         reply = replies[-1] if replies else vars(error)
         cause = f"code cell {error.exec_count} raised {reply['ename']}: {reply['evalue']}"
-    except RuntimeError as error:
-        if kernel.is_alive() and not isinstance(error, DeadKernelError):
+    except RuntimeError:
+        if kernel.is_alive():
             raise
         cause = "its kernel died, perhaps for lack of memory"
     raise InputError(
@@ -90,11 +116,5 @@ def page_exporter() -> Any:
     """What turns a notebook into a page of its Markdown and outputs."""
     from nbconvert import HTMLExporter
 
-    return HTMLExporter(
-        template_name="basic",
-        template_file=str(TEMPLATES / "page.html.j2"),
-        exclude_input=True,
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
-        exclude_anchor_links=True,
-    )
+    hidden = {f"exclude_{part}": True for part in ("input", "input_prompt", "output_prompt", "anchor_links")}
+    return HTMLExporter(template_name="basic", template_file=str(TEMPLATES / "page.html.j2"), **hidden)

@@ -1,7 +1,5 @@
 """What differs between conditions: genes, and the shares of domains."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 
 from stkit import keys, pl
@@ -10,11 +8,10 @@ from stkit.report._parts import (
     Concern,
     Items,
     counted,
-    has_later_edits,
+    edits,
     heading,
     is_first_release,
     listed,
-    named,
     section,
     table,
 )
@@ -22,13 +19,11 @@ from stkit.report._parts import (
 _FDR = 0.05
 _AT_FDR = f"at a false discovery rate of {_FDR:.0%}"
 _CONTRAST = ["condition", "reference"]
-_WHOLE = "all"  # the group that stands for the whole tissue
 
 
 def _comparisons(results: Results) -> pd.DataFrame:
     """A row for each comparison of genes: its replicates, how many genes were tested and differ, and any note."""
-    found = results.table("conditions")
-    found = found.assign(differs=found["p_adjusted"] < _FDR)
+    found = results.table("conditions").assign(differs=lambda found: found["p_adjusted"] < _FDR)
     rows = found.groupby(["group", *_CONTRAST], sort=False, observed=True).agg(
         n_condition=("n_condition", "max"),
         n_reference=("n_reference", "max"),
@@ -36,63 +31,44 @@ def _comparisons(results: Results) -> pd.DataFrame:
         genes_that_differ=("differs", "sum"),
         note=("note", "first"),
     )
-    return rows.reset_index().astype(dict.fromkeys(["group", *_CONTRAST, "note"], str))
+    rows = rows.reset_index().astype(dict.fromkeys([*_CONTRAST, "note"], str))
+    return rows.assign(
+        group=["the whole tissue" if name == "all" else f"domain {name}" for name in rows["group"]]
+    )
 
 
-def _replicate(results: Results) -> str:
-    return "specimen" if is_first_release(results) else "donor"
+def _tested_shares(results: Results) -> pd.DataFrame:
+    found = results.optional("composition_test")
+    return found.dropna(subset="p_adjusted") if len(found) else pd.DataFrame(columns=_CONTRAST)
 
 
-def _place(group: str) -> str:
-    return "the whole tissue" if group == _WHOLE else f"domain {group}"
-
-
-def _genes(results: Results) -> Iterator[str]:
+def findings(results: Results) -> Items:
     for (condition, reference), own in _comparisons(results).groupby(_CONTRAST, sort=False):
-        contrast, tested = f"{condition} and {reference}", own[own["genes_tested"] > 0]
-        differing = tested[tested["genes_that_differ"] > 0]
-        if tested.empty:
+        contrast, untested = f"{condition} and {reference}", own[own["genes_tested"] == 0]
+        if len(untested) == len(own):
             yield Concern(f"No gene could be tested between {contrast}. {own['note'].iloc[0]}")
             continue
-        counts = listed(f"{row.genes_that_differ:,} in {_place(row.group)}" for row in differing.itertuples())
-        sentence = f"Genes that differ between {contrast}, {_AT_FDR}: {counts or 'none'}."
-        if len(tested) < len(own):
-            sentence += f" They could not be tested in {named('domain', own['group'].drop(tested.index))}."
-        yield sentence
-
-
-def _shares(results: Results) -> Iterator[str]:
-    if (found := results.optional("composition_test")).empty:
-        return
-    for (condition, reference), own in found.dropna(subset="p_adjusted").groupby(_CONTRAST, observed=True):
+        differing = own[own["genes_that_differ"] > 0]
+        counts = listed(f"{row.genes_that_differ:,} in {row.group}" for row in differing.itertuples())
+        but = f" They could not be tested in {listed(untested['group'])}." * (len(untested) > 0)
+        yield f"Genes that differ between {contrast}, {_AT_FDR}: {counts or 'none'}.{but}"
+    for (condition, reference), own in _tested_shares(results).groupby(_CONTRAST, observed=True):
         changes = listed(
             f"domain {row.group} is {'larger' if row.log2_fold_change > 0 else 'smaller'}"
             for row in own[own["p_adjusted"] < _FDR].itertuples()
         )
-        changes = changes or "no domain differs"
-        yield f"As a share of the tissue in {condition} against {reference}, {changes} {_AT_FDR}."
+        yield f"In share of the tissue, {condition} against {reference}, {changes or 'no domain differs'} {_AT_FDR}."
 
 
-def findings(results: Results) -> Iterator[str]:
-    yield from _genes(results)
-    yield from _shares(results)
-
-
-def methods(results: Results) -> Iterator[str]:
-    tested = _comparisons(results).query("genes_tested > 0")
-    places = dict.fromkeys(
-        "the whole tissue" if group == _WHOLE else "each domain" for group in tested["group"]
-    )
-    test = "negative binomial regression with depth offsets and quasi-likelihood F-tests"
-    test = "moderated t-tests of logs" if is_first_release(results) else test
-    if places:
-        yield (
-            f"Conditions were compared in {listed(places)}, on counts summed over each {_replicate(results)}, "
-            f"by {test}, with Benjamini–Hochberg adjustment."
-        )
-    if tested["note"].str.contains("Paired").any():
-        yield f"Tests were paired within {_replicate(results)}s where the design allowed."
-    if any(_shares(results)):
+def methods(results: Results) -> Items:
+    if len(tested := _comparisons(results).query("genes_tested > 0")):
+        places = listed(tested["group"].str.replace("^domain .*", "domains", regex=True).unique())
+        test = "donor, by negative binomial regression with depth offsets and quasi-likelihood F-tests"
+        test = "specimen, by moderated t-tests of their logs" if is_first_release(results) else test
+        paired = ", paired where the design allowed" * bool(tested["note"].str.contains("Paired").any())
+        yield f"Conditions were compared in {places}, on counts summed over each {test}{paired},"
+        yield "with Benjamini–Hochberg adjustment."
+    if len(_tested_shares(results)):
         yield "The domains' shares were compared by t-tests on the logits of each donor's shares."
 
 
@@ -100,17 +76,15 @@ def methods(results: Results) -> Iterator[str]:
 def conditions(results: Results) -> Items:
     """Genes, and shares of domains, that differ between conditions."""
     yield from table(_comparisons(results), "comparisons")
-    found = results.ranked("conditions")
-    yield f"Each {_replicate(results)} is one replicate, however many slices and spots it has, and n counts them."
-    if "grouping" in found:
-        edited = " as they were edited before the run" * (found["grouping"].iloc[0] == keys.EDITED)
-        yield f"Group “{_WHOLE}” is the whole tissue, and the others are the domains{edited}."
-    if len(found := found[found["p_adjusted"] < _FDR].drop(columns="grouping", errors="ignore")):
+    found, replicate = results.ranked("conditions"), "specimen" if is_first_release(results) else "donor"
+    grouping = found.pop("grouping").iloc[0] if "grouping" in found else keys.DOMAIN
+    edited = " The domains are as they were edited before the run." * (grouping == keys.EDITED)
+    yield f"Each {replicate} is one replicate, however many slices and spots it has, and n counts them.{edited}"
+    if len(found := found[found["p_adjusted"] < _FDR]):
         yield heading(f"{counted(len(found), 'difference')} {_AT_FDR}")
         yield from table(found, "conditions", most=30)
     if len(shares := results.optional("composition_test")):
         yield heading("Shares of the domains")
-        grouping = shares["grouping"].iloc[0]
-        if grouping == keys.DOMAIN or (results.has(grouping) and not has_later_edits(results)):
+        if not edited or (results.has(grouping) and edits(results, since_run=True).empty):
             yield pl.compare_composition(results.adata, grouping, tests=shares)
         yield from table(shares.drop(columns="grouping"), "composition")

@@ -1,6 +1,6 @@
 """What the topics of a report share.
 
-A topic is a module with `findings` and `methods`, which yield sentences, and its sections, which yield items for
+A topic is a module with `findings` and `methods`, which yield sentences, and sections, which yield items for
 `pl.show`. Sentences come from the stored record, never from the options. `findings` reads neither X nor `obsm`.
 """
 
@@ -37,18 +37,12 @@ def section(build: Callable[..., Items]) -> Callable[..., list[Any]]:
     return built
 
 
-def listed(names: Iterable[Any], most: int = 6) -> str:
-    """Names in a sentence."""
+def listed(names: Iterable[Any], noun: str = "") -> str:
+    """Names in a sentence, such as "3 and 5" or, with a noun, "domains 3 and 5"."""
     words = [str(name) for name in names]
-    if len(words) > most + 1:
-        return f"{', '.join(words[:most])} and {len(words) - most} more"
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def named(noun: str, names: Iterable[Any]) -> str:
-    """Such as "domain 3", or "domains 3 and 5"."""
-    names = list(names)
-    return f"{noun}{'s' * (len(names) != 1)} {listed(names)}"
+    noun += "s " if noun and len(words) > 1 else " "
+    words[6:] = [f"{len(words) - 6} more"] if len(words) > 7 else words[6:]
+    return noun.lstrip() + " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def counted(count: int, noun: str) -> str:
@@ -56,13 +50,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * int(count != 1)}"
 
 
-def heading(title: str, verdict: str | None = None) -> page.Html:
+def heading(title: str, badge: str = "") -> page.Html:
     """A heading within a section."""
-    badge = page.badge(verdict) if verdict else ""
     return page.text(page.Html(f"{page.text(title, 'name', 'span')} {badge}"), "heading", "h3")
 
 
-def table(frame: pd.DataFrame, name: str | None = None, **options: Any) -> Items:
+def table(frame: pd.DataFrame, name: str, **options: Any) -> Items:
     """A table, and what its methods and columns mean."""
     yield page.table(frame.reset_index(drop=True), name=name, **options)
     if meaning := pl.explain([*frame.get("method", ()), *frame.columns]):
@@ -82,20 +75,20 @@ def maps(results: Results, color: Any, most: int, *, among: Sequence[str] = (), 
 
 
 def is_first_release(results: Results) -> bool:
-    """Whether stkit 0.2 made the stored tables. Its tests were other ones, and its runs record no count of edits."""
+    """Whether stkit 0.2 made the stored tables. It ran other tests, and its runs record no count of edits."""
     return "edits" not in results.run
 
 
-def has_later_edits(results: Results) -> bool:
-    """Whether people have made edits since the stored tables were made."""
-    later = results.record.get("edits", pd.DataFrame(columns=["status"]))[results.run.get("edits", 0) :]
-    return bool((later["status"] == "current").any())
+def edits(results: Results, status: str = "current", *, since_run: bool = False) -> pd.DataFrame:
+    """People's edits of the domains, or only those that the stored tables do not take in."""
+    log = results.record.get("edits", pd.DataFrame(columns=["kind", "status"]))
+    log = log.iloc[results.run.get("edits", 0) if since_run else 0 :]
+    return log[(log["status"] == status) & (log["kind"] != "landmark")]
 
 
 def set_aside(results: Results) -> list[str]:
-    """Slices that were compared with others, and matched none."""
-    pairs = results.record.get(keys.ALIGNMENT, {}).get("pairs", ())
-    if not len(pairs):
+    """Slices that were compared with others, and joined to none."""
+    if not len(pairs := results.record.get(keys.ALIGNMENT, {}).get("pairs", ())):
         return []
     compared, joined = ({*own["a"], *own["b"]} for own in (pairs, pairs[pairs["stacked"]]))
     return [name for name in results.slices if name in compared - joined]

@@ -1,7 +1,5 @@
 """What was measured."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from stkit import _access, keys
@@ -10,11 +8,10 @@ from stkit.pl import Results
 from stkit.report._parts import Concern, Items, counted, listed, maps, section, table
 
 
-def findings(results: Results) -> Iterator[str]:
-    if not results.adata.n_vars:
-        return
+def findings(results: Results) -> Items:
     yield from _missing_genes(results)
-    found = results.table("quality")
+    if "median_counts" not in (found := results.table("quality")):
+        return
     shallow = found["median_counts"] < 0.5 * found["median_counts"].median()
     for chosen, sentence in (
         (shallow, "Spots have under half the usual counts in {}."),
@@ -25,19 +22,18 @@ def findings(results: Results) -> Iterator[str]:
             yield Concern(sentence.format(listed(found["slice"][chosen])))
 
 
-def _missing_genes(results: Results) -> Iterator[str]:
-    adata = results.adata
-    common = len(_access.common_genes(adata))
-    if common < adata.n_vars:
-        sentence = f"{common:,} of the {adata.n_vars:,} genes were measured in every slice."
+def _missing_genes(results: Results) -> Items:
+    n_genes, common = results.adata.n_vars, len(_access.common_genes(results.adata))
+    if common < n_genes:
+        sentence = f"{common:,} of the {n_genes:,} genes were measured in every slice."
         sentence += " The others are shown and tested only where they were measured."
-        yield sentence if common > adata.n_vars / 2 else Concern(sentence)
+        yield sentence if common > n_genes / 2 else Concern(sentence)
     if lost := max(results.record.get("genes", {}).get("lost", [0])):
         sentence = f"Genes that too few slices measured were left out: up to {lost:,} of a slice's."
-        yield sentence if lost < adata.n_vars else Concern(sentence)
+        yield sentence if lost < n_genes else Concern(sentence)
 
 
-def methods(results: Results) -> Iterator[str]:
+def methods(results: Results) -> Items:
     adata, inputs = results.adata, results.record.get("inputs", {})
     genes = f" and {adata.n_vars:,} genes" * (adata.n_vars > 0)
     yield f"The data were {counted(len(results.slices), 'slice')}, with {adata.n_obs:,} spots{genes}."
@@ -56,7 +52,6 @@ def quality(results: Results, *, max_slices: int = 10) -> Items:
     """Counts of each slice, as mounted."""
     if not results.adata.n_vars:
         raise InputError("No counts: the slices hold no genes.")
-    totals = np.asarray(results.adata.X.sum(axis=1)).ravel()
-    yield from maps(results, totals, max_slices, basis=keys.SPATIAL)
+    yield from maps(results, np.asarray(results.adata.X.sum(axis=1)).ravel(), max_slices, basis=keys.SPATIAL)
     yield "Counts in each spot, as mounted. Dark patches that follow no anatomy suggest damage."
     yield from table(results.table("quality"), "quality")

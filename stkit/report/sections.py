@@ -1,6 +1,6 @@
 """The parts of a report. Each takes `Results`, and returns items for `pl.show` or says what is missing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,41 +10,16 @@ from stkit import __version__, _access, keys
 from stkit.errors import InputError
 from stkit.pl import Results, page
 from stkit.report import _alignment, _center, _conditions, _domains, _markers, _quality, _scores
-from stkit.report._alignment import pairs, stack
-from stkit.report._center import center
-from stkit.report._conditions import conditions
-from stkit.report._domains import domains, embedding
-from stkit.report._markers import markers
-from stkit.report._parts import Concern, heading, listed, table
-from stkit.report._quality import quality
-from stkit.report._scores import alignment_scores, coherence, denoising, integration_scores
+from stkit.report._parts import Concern, Items, heading, listed, table
 
-__all__ = [
-    "alignment_scores",
-    "center",
-    "coherence",
-    "concerns",
-    "conditions",
-    "denoising",
-    "domains",
-    "embedding",
-    "integration_scores",
-    "markers",
-    "methods",
-    "others",
-    "pairs",
-    "quality",
-    "stack",
-    "summary",
-]
+quality, pairs, stack, center = _quality.quality, _alignment.pairs, _alignment.stack, _center.center
+domains, embedding = _domains.domains, _domains.embedding
+markers, conditions = _markers.markers, _conditions.conditions
+alignment_scores, integration_scores = _scores.alignment_scores, _scores.integration_scores
+denoising, coherence = _scores.denoising, _scores.coherence
 
-_TOPICS: dict[str, list[Any]] = {
-    "quality": [_quality],
-    "alignment": [_alignment],
-    "center": [_center],
-    "domains": [_domains, _markers, _conditions],
-    "benchmarks": [_scores],
-}
+_TOPICS: dict[str, list[Any]] = {"quality": [_quality], "alignment": [_alignment], "center": [_center]}
+_TOPICS |= {"domains": [_domains, _markers, _conditions], "benchmarks": [_scores]}
 _MODULES = [module for modules in _TOPICS.values() for module in modules]
 _PAPERS = {
     "Zeira et al. (2022)": "PASTE. Nature Methods, doi:10.1038/s41592-022-01459-6.",
@@ -52,11 +27,11 @@ _PAPERS = {
 }
 # The stored tables that the sections above show. Any other appears in `others`.
 _SHOWN = {"quality", "alignment_scores", "alignment_benchmark", "center_check", "center_markers", "coherence"}
-_SHOWN |= {"markers", "conditions", "paga", "label_flows", "domain_sharing", "domain_scores"}
-_SHOWN |= {"integration_benchmark", "denoising", "edited_markers", "composition_test", "pairs"}
+_SHOWN |= {"markers", "edited_markers", "conditions", "composition_test", "paga", "label_flows", "denoising"}
+_SHOWN |= {"domain_sharing", "domain_scores", "integration_benchmark"}
 
 
-def _sentences(results: Results, writers: Iterable[Callable[[Results], Iterator[str]]]) -> list[str]:
+def _sentences(results: Results, writers: Iterable[Callable[[Results], Items]]) -> list[str]:
     sentences: list[str] = []
     for write in writers:
         with suppress(InputError):  # a step that did not run has nothing to say
@@ -72,11 +47,10 @@ def concerns(results: Results) -> list[str]:
 
 def summary(results: Results, *, topics: Sequence[str] = tuple(_TOPICS)) -> list[Any]:
     """The dataset's name and size, what was found on `topics`, and what needs a look on any topic."""
-    adata = results.adata
     modules = [module for topic in topics for module in _access.lookup(_TOPICS, topic, "The list of topics")]
-    sizes = {"slice": len(results.slices), "spot": adata.n_obs, "gene": adata.n_vars}
+    sizes = {"slice": len(results.slices), "spot": results.adata.n_obs, "gene": results.adata.n_vars}
     groups = filter(results.has, (keys.SPECIMEN, keys.DONOR, keys.CONDITION, keys.DOMAIN))
-    sizes |= {key: adata.obs[key].nunique() for key in groups}
+    sizes |= {key: results.adata.obs[key].nunique() for key in groups}
     findings, flagged = _sentences(results, (module.findings for module in modules)), concerns(results)
     found = [finding for finding in findings if not isinstance(finding, Concern)]
     nothing = "Only what is listed below." if findings else "Nothing on this topic was run."
@@ -89,12 +63,12 @@ def summary(results: Results, *, topics: Sequence[str] = tuple(_TOPICS)) -> list
     ]
     if len(skipped := results.run.get("skipped", ())):
         for reason, steps in skipped.astype(str).groupby("reason", sort=False)["step"]:
-            items.append(page.text(f"Not run: {listed(steps, 9)} ({reason.rstrip('.')}).", "note"))
+            items.append(page.text(f"Not run: {listed(steps)} ({reason.rstrip('.')}).", "note"))
     return items
 
 
 def others(results: Results) -> list[Any]:
-    """The stored tables that have no section of their own, so that a new step's results need no new code here."""
+    """The stored tables that have no section of their own, so that a new step needs no new code here."""
     items: list[Any] = []
     for name, found in results.record.get("tables", {}).items():
         if name not in _SHOWN and len(found):
@@ -109,7 +83,7 @@ def methods(results: Results) -> list[Any]:
     citations = [f"{authors}. {source}" for authors, source in _PAPERS.items() if authors in paragraph]
     stored = {"parameter": results.run.get("parameters"), "package": results.run.get("versions")}
     provenance = [
-        pd.DataFrame({kind: list(own), "value": map(str, own.values())})
+        pd.Series(own, name="value", dtype=object).map(str).rename_axis(kind)
         for kind, own in stored.items()
         if own
     ]

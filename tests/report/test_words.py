@@ -14,7 +14,7 @@ from stkit import InputError, pl, tl
 from stkit.pipeline import Options, run
 from stkit.report import sections
 
-PARTS = [getattr(sections, name) for name in sections.__all__ if name != "concerns"]
+PARTS = [part for part in vars(sections).values() if hasattr(part, "__wrapped__")] + [sections.markers]
 
 
 def plain(items):
@@ -62,7 +62,7 @@ def test_methods_name_the_warps_and_mirror_images_that_the_transforms_hold(bend,
     results = finish(tmp_path, adata, steps=["align"], warp=warp)
     found, _, methods = words(results)
     moves = tl.pair_transforms(results.adata)
-    warped = [link for link, move in moves.items() if move.warps]
+    warped = [link for link, move in moves.items() if move.warped]
     mirrored = [link for link, move in moves.items() if np.linalg.det(move.matrix) < 0]
     assert bool(warped) == bool(sentences(methods, "warp")) == bool(bend and warp)
     assert mirrored == [("s2", "s3")] * flip
@@ -182,7 +182,7 @@ def test_benchmarks_compare_methods_on_the_same_pairs(tissue):
     rows = [("s1", "s2", "stkit", 0.5), ("s1", "s2", "PASTE", 0.6), ("s2", "s3", "stkit", 0.9)]
     benchmark = pd.DataFrame(rows, columns=["a", "b", "method", "plan_accuracy"]).assign(overlap=1.0)
     results = with_tables(tissue, alignment_benchmark=benchmark)
-    assert re.findall(r"\d+%", words(results)[1])[:2] == ["50%", "60%"]
+    assert "worse" in sentences(words(results)[1], "paste")[0]
     shown = plain(sections.alignment_scores(results))
     assert "0.500" in shown and "0.700" not in shown
     assert pl.GLOSSARY["PASTE"] in shown
