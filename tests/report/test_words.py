@@ -57,6 +57,10 @@ def finish(folder, adata, **options):
 )
 def test_methods_name_the_warps_and_mirror_images_that_the_transforms_hold(bend, warp, flip, tmp_path):
     adata = stkit.datasets.layered_tissue(n_slices=3, n_spots=700, n_genes=100, bend=bend, posed=False)
+    if not bend:  # exact copies, for which a warp is allowed and not needed
+        adata = stkit.io.combine(
+            {name: adata[adata.obs["slice"] == "s1"].copy() for name in ("s1", "s2", "s3")}
+        )
     if flip:
         adata.obsm["spatial"][adata.obs["slice"] == "s3", 0] *= -1
     results = finish(tmp_path, adata, steps=["align"], warp=warp)
@@ -198,8 +202,8 @@ def test_an_old_benchmark_on_unequal_spots_ranks_nothing():
 
 
 def test_an_unknown_gene_is_an_error_that_suggests_the_right_one(tissue):
-    with pytest.raises(InputError, match=r"'GENE12'.*'gene12'"):
-        sections.markers(pl.Results(tissue), genes="gene1, GENE12")
+    with pytest.raises(InputError, match=r"'gen12'.*'gene12'"):
+        sections.markers(pl.Results(tissue), genes="gene1, gen12")
 
 
 def test_each_domain_is_given_its_commonest_label(tissue):
