@@ -1,5 +1,6 @@
 """Landmarks from a file, stored with the folder's edits so that later runs use them too."""
 
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,10 +23,10 @@ def add_landmarks(adata: AnnData, folder: Path, path: Path) -> None:
     )
     places = np.column_stack([numbers(column, path, table.attrs.get("separator")) for column in columns])
     marks = [{first: xy[:2], second: xy[2:]} for first, second, xy in zip(a, b, places, strict=True)]
-    links = [set(link) for names in _access.specimens(adata).values() for link in pairwise(names)]
+    links = [link for names in _access.specimens(adata).values() for link in pairwise(names)]
     edits, is_stored = io.Edits(adata, folder), True
     for link in {tuple(sorted(mark)) for mark in marks}:
-        if set(link) not in links:
+        if link not in links and link[::-1] not in links:
             raise InputError(f"{path} has landmarks on {link}. Name two consecutive slices of one specimen.")
         given = check_landmarks([[mark[name] for mark in marks if set(mark) == set(link)] for name in link])
         stored = np.hstack(edits.landmarks(*link)).tolist()
@@ -33,7 +34,9 @@ def add_landmarks(adata: AnnData, folder: Path, path: Path) -> None:
     history = edits.history()
     earlier = np.sum((history["who"] == _EDITOR) & (history["status"] == "current"))
     if not (is_stored and earlier == len(marks)):
-        for _ in range(earlier):
-            edits.undo(who=_EDITOR, landmark=True)
+        for link in links:
+            with suppress(InputError):  # nothing is left to undo
+                while True:
+                    edits.undo(who=_EDITOR, pair=link)
         for mark in marks:
             edits.add_landmark(mark, who=_EDITOR)

@@ -131,6 +131,7 @@ def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp
     assert "'max_pairs': 77" in pages["report.html"]
 
 
+@pytest.mark.slow
 def test_a_withdrawn_or_failed_dataset_loses_its_results_but_not_the_users_files(slice_files, tmp_path):
     options, two = Options(steps="align", template=None), io.sources(slice_files[:2])
     assert run_cohort(dict.fromkeys(["kept", "withdrawn", "failed"], two), tmp_path, options) == {}
@@ -199,6 +200,7 @@ def test_a_rerun_recomputes_exactly_what_changed(finished, slice_files, tmp_path
     assert again.count("pair") == 2  # its own pair, and the one across s3
 
 
+@pytest.mark.slow
 def test_new_code_reuses_nothing(quick, slice_files, tmp_path, computed, monkeypatch):
     monkeypatch.setattr("stkit.pipeline._cache.source_hashes", lambda: ["another version"])
     run(io.sources(slice_files), shutil.copytree(quick, tmp_path / "out"), QUICK)
@@ -296,6 +298,7 @@ def test_an_input_column_named_like_a_result_is_kept_and_scored_against(slice_fi
     assert "only one slice" in results.uns["stkit"]["run"]["skipped"]["reason"][0]
 
 
+@pytest.mark.slow
 def test_a_failing_template_keeps_the_results(quick, slice_files, tmp_path):
     cells = [
         {

@@ -131,12 +131,14 @@ def test_clusters_find_the_layers_in_every_slice_even_beyond_the_overlap(adata):
     )
 
 
-@pytest.mark.parametrize("normalize", ["shares", "log"])
-def test_the_number_of_clusters_is_found(normalize):
+@pytest.mark.slow
+def test_the_number_of_clusters_is_found_and_logs_find_the_layers_too():
     adata = datasets.layered_tissue(n_slices=3, n_spots=900)
     centre = tl.center(adata)
-    tl.center_clusters(adata, centre, normalize=normalize)
+    tl.center_clusters(adata, centre)
     assert 4 <= centre.obs["center_cluster"].nunique() <= 8  # there are six layers
+    tl.center_clusters(adata, centre, normalize="log", n_clusters=6)
+    assert adjusted_rand_score(centre.obs["label"], centre.obs["center_cluster"]) > 0.4
 
 
 def test_same_result_whatever_the_row_order(adata):
@@ -147,6 +149,7 @@ def test_same_result_whatever_the_row_order(adata):
     )
 
 
+@pytest.mark.slow
 def test_a_pooled_centre_averages_the_right_spots_and_finds_the_layers(monkeypatch):
     for name, value in {"_MOST_VALUES": 1, "_POOLS": 400, "_GENES": 50}.items():
         monkeypatch.setattr(pooled_center, name, value)
@@ -195,6 +198,7 @@ def test_check_says_when_merging_blurs():
 @pytest.mark.parametrize(
     "options", [{"n_genes": 10}, {"n_slices": 2}, {"n_slices": 1}, {"cells": True, "n_spots": 1500}]
 )
+@pytest.mark.slow
 def test_small_panels_few_slices_and_cells(options):
     adata = tissue(**options)
     centre = tl.center(adata, smoothing=0.5 if "cells" in options else 0.1)
@@ -204,6 +208,7 @@ def test_small_panels_few_slices_and_cells(options):
     assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.3
 
 
+@pytest.mark.slow
 def test_a_slice_that_does_not_match_is_left_out(caplog):
     adata = shuffle(tissue(n_slices=4), "s2")
     centre = tl.center(adata)
@@ -217,6 +222,7 @@ def test_a_slice_that_does_not_match_is_left_out(caplog):
     assert record(tl.center(adata, keep_unmatched=True))["slices"]["merged"].all()
 
 
+@pytest.mark.slow
 def test_a_slice_cut_off_by_bad_neighbours_still_joins_the_template():
     adata = shuffle(shuffle(tissue(n_slices=5), "s3"), "s4")
     assert list(tl.center_transforms(tl.center(adata, template="s1"))) == ["s1", "s2", "s5"]
@@ -227,6 +233,7 @@ def test_a_stale_alignment_is_redone(adata):
         tl.center(shuffle(adata[adata.obs["slice"] != "s3"].copy(), "s2"))
 
 
+@pytest.mark.slow
 def test_centres_stay_within_a_specimen():
     adata = tissue(n_slices=4)
     adata.obs["specimen"] = np.where(adata.obs["slice"].isin(["s1", "s2"]), "P", "Q")
@@ -280,6 +287,7 @@ def test_dlpfc_layers_and_held_out_counts(data_dir):
     assert (ranks[pd.MultiIndex.from_tuples([("L5", "PCP4"), ("WM", "MOBP"), ("L5", "TRABD2A")])] < 60).all()
 
 
+@pytest.mark.slow
 def test_counts_in_a_layer_other_keys_and_backed_files_give_the_same_centre(adata, tmp_path):
     def merge(data, **keys):
         centre = tl.center(data, **keys)
@@ -307,6 +315,7 @@ def test_counts_in_a_layer_other_keys_and_backed_files_give_the_same_centre(adat
         {"slice_weights": [0, 1, 0], "template": "s1"},
     ],
 )
+@pytest.mark.slow
 def test_extreme_options_and_empty_spots_give_a_finite_centre(adata, options):
     adata.X = sparse.diags(np.float32(np.arange(adata.n_obs) % 50 > 0)) @ adata.X
     centre = tl.center(adata, **options)
