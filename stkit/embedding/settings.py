@@ -31,6 +31,7 @@ class Settings:
     first_stage_steps: int = 500
     mask_rates: tuple[float, float] = (0.1, 0.2)
     drop_rates: tuple[float, float] = (0.2, 0.7)
+    contrastive_weight: float = 1.0
     temperature: float = 0.6
     spatial_weight: float = 5.0
     spatial_distances: bool = True

@@ -48,7 +48,13 @@ def train(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: 
     if settings.communities != "none":
         points = inputs.guide
         if settings.communities == "embedding":
-            plain = replace(settings, spatial_weight=0, triplet_weight=0, steps=settings.first_stage_steps)
+            plain = replace(
+                settings,
+                contrastive_weight=1,
+                spatial_weight=0,
+                triplet_weight=0,
+                steps=settings.first_stage_steps,
+            )
             points = _Trainer(inputs, views, plain, rng, device).run().z
         community = np.zeros(len(inputs.xy), int)
         for rows in inputs.slices:
@@ -128,7 +134,7 @@ class _Trainer:
         points = [self.encode(network, rows) if network else self.inputs.guide[rows] for rows in drawn]
         for number in sample(len(pairs), _PARTNER_SLICES * len(drawn), self.rng):
             a, b = pairs[number]
-            matches = mutual_neighbours(points[a], points[b], self.settings.n_matches)
+            matches = mutual_neighbours(points[a], points[b], self.settings.n_matches, self.rng)
             for own, other, (anchor, positive) in zip((a, b), (b, a), matches, strict=True):
                 negative = self.rng.choice(drawn[own], len(anchor))
                 found.append(np.stack([drawn[own][anchor], drawn[other][positive], negative]))
@@ -149,7 +155,7 @@ class _Trainer:
         loss = self.tensor(np.zeros(()))
         for group, p, q, z in zip(groups, *projected, clean.split(sizes), strict=True):
             bonus = self.tensor(gamma * views.strength[group])
-            loss = loss + losses.info_nce(p, q, bonus, settings.temperature)
+            loss = loss + settings.contrastive_weight * losses.info_nce(p, q, bonus, settings.temperature)
             if settings.spatial_weight:
                 xy = self.tensor(self.inputs.xy[group] - self.inputs.xy[group[0]])
                 spatial = losses.spatial_constraint(z, xy if settings.spatial_distances else None)

@@ -9,14 +9,13 @@ from stkit import _access, keys
 from stkit._core import points
 from stkit._core.neighbours import links, most_alike
 from stkit._core.sampling import sample
-from stkit.embedding.inputs import slice_numbers
 from stkit.embedding.labels import carry, classify, row_shares
+from stkit.embedding.smoothing import pool, slice_numbers
 from stkit.errors import InputError
 from stkit.tl._align import ensure_aligned, is_aligned, stored
 from stkit.tl._embed import embed, embedding
 
 MAX_LABELS = 1000
-_UNITS = 60_000  # more spots than this are labelled in small squares
 _EXAMPLES = 5000  # of a number, among which each spot finds its nearest in the embedding
 _AVERAGED = 15
 
@@ -168,21 +167,9 @@ def spread_labels(
             "Merge some, or store them as numbers if they are measurements."
         )
     present = np.flatnonzero(np.bincount(codes[codes >= 0]))
-    unit = _squares(xy, slices, len(xy) // _UNITS + 1)
-    mean, member = points.averager(unit).astype(np.float32), _one_hot(unit)
+    pools = pool(xy, slices)
+    mean, member = points.averager(pools.of_spot).astype(np.float32), _one_hot(pools.of_spot)
     marks = row_shares(mean @ _one_hot(codes))[:, present].toarray()
     joined = None if plans is None or not plans.nnz else (member.T @ (plans @ member)).tocsr()
-    units = [np.flatnonzero(np.bincount(unit[rows])) for rows in slices]
-    probabilities = classify(mean @ z, marks, mean @ xy, units, joined)
-    return present[probabilities.argmax(axis=1)][unit], probabilities.max(axis=1)[unit]
-
-
-def _squares(xy: np.ndarray, slices: list[np.ndarray], size: int) -> np.ndarray:
-    """Number the squares of about `size` spots that cover each slice."""
-    unit, count = np.arange(len(xy)), 0
-    for rows in slices if size > 1 else ():
-        drawn = rows[sample(len(rows), len(rows) // size + 1, np.random.default_rng(0))]
-        x, y = np.floor((xy[rows] - xy[drawn].min(axis=0)) / (points.pitch(xy[drawn]) or 1)).T
-        unit[rows] = count + pd.factorize(x * (np.ptp(y) + 1) + y)[0]
-        count = unit[rows].max() + 1
-    return unit
+    probabilities = classify(mean @ z, marks, pools.xy, pools.slices, joined)
+    return present[probabilities.argmax(axis=1)][pools.of_spot], probabilities.max(axis=1)[pools.of_spot]

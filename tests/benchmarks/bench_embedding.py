@@ -1,140 +1,137 @@
-"""Quality, ablation and speed of the embedding."""
+"""Quality and speed of the network, label transfer, projection and denoising."""
 
-import anndata
 import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
-from sklearn.metrics import adjusted_rand_score
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from sklearn.mixture import GaussianMixture
 from sklearn.utils.extmath import randomized_svd
 
-from stkit import datasets, io, pp, tl
-from stkit._core.points import averager
+from stkit import io, pp, tl
 from tests import cases
-from tests.benchmarks.measure import DATA, fresh, paste_on_dlpfc, peak_gb, seconds
+from tests.benchmarks.measure import DATA, seconds
 
-SEEDS = range(5)
-PAIR, BARISTA = "dlpfc/15167[45].h5ad", "visual_cortex/baristaseq_?.h5ad"
+SEEDS = range(3)
+SERIES = {"DLPFC": "dlpfc/*.h5ad", "Hypothalamus": "hypothalamus_series/*.h5ad"}
+BARISTA = "visual_cortex/baristaseq_?.h5ad"
 STARMAP_LAYERS = {"L1": "I", "L2/3": "II/III", "L4": "IV", "L5": "V", "L6": "VI", "cc": "wm"}
 ABLATIONS = {
-    "Defaults": {},
-    "No couplings": {"use_alignment": False},
-    "Uniform views": {"communities": "none"},
+    "No training (default)": {},
+    "Trained": {"steps": 150},
+    "No contrastive term": {"contrastive_weight": 0},
     "No spatial term": {"spatial_weight": 0},
     "No triplets": {"triplet_weight": 0},
     "No reconstruction": {"reconstruction_weight": 0},
-    "No training": {"steps": 0},
 }
 
 
-def aligned(adata):
-    tl.align(adata)
+def starmap():
+    adata = io.read_slice(DATA / "visual_cortex/starmap.h5ad")
+    layers = {name: f"VISp_{layer}" for name, layer in STARMAP_LAYERS.items()}
+    adata.obs["label"] = adata.obs["label"].cat.rename_categories(layers)
     return adata
 
 
-def summary(runs):
-    """The mean of each figure over seeds, with the lowest in brackets."""
-    return {
-        name: f"{v.mean():.3f}" + f" ({v.min():.3f})" * (len(v) > 1) for name, v in pd.DataFrame(runs).items()
+def predicted(adata):
+    """Accuracy of LDA from the other slices' labels, over the spots whose label they have; the mean of slices."""
+    z, labels, scores = adata.obsm["X_tacos"], adata.obs["label"].cat.codes.to_numpy(), []
+    for name in adata.obs["slice"].cat.categories:
+        own = (adata.obs["slice"] == name).to_numpy()
+        train = ~own & (labels >= 0)
+        test = own & np.isin(labels, labels[train])
+        scores.append(LinearDiscriminantAnalysis().fit(z[train], labels[train]).score(z[test], labels[test]))
+    return np.mean(scores)
+
+
+def ablation(_, seeds=SEEDS):
+    pairs = {
+        "151673, 151510": io.read_slices(
+            [DATA / "dlpfc/151673.h5ad", DATA / "dlpfc_other_donor/151510.h5ad"]
+        ),
+        "BaristaSeq 2, STARmap": io.combine({"barista": cases.baristaseq(DATA)[1], "starmap": starmap()}),
     }
-
-
-def fit(adata, extra=lambda adata: {}, max_spots=12_000, seeds=SEEDS, **settings):
-    runs = []
-    for seed in seeds:
-        tl.embed(adata, rng=seed, **settings)
-        tl.domains(adata, n_domains=adata.obs["label"].nunique(), rng=seed)
-        runs.append(dict(tl.integration_scores(adata, max_spots=max_spots).to_numpy()) | extra(adata))
-    return summary(runs)
-
-
-def with_baselines(name, adata, **options):
-    yield {"Data": name, "method": "stkit"} | fit(adata, **options)
-    yield from tl.benchmark(adata, max_spots=12_000).query("method != 'stkit'").to_dict("records")
-
-
-def layers_in_order(adata):
-    tree = tl.paga(adata, "label").query("in_tree")
-    return {"PAGA in order": float(list(tree["target"]) == [*tree["source"][1:], "WM"])}
-
-
-def transfer(adata):
-    """The share of the last slice's spots whose domain, in the other slices, is mostly their own layer."""
-    obs = adata.obs.astype({"label": object, "domain": object})
-    last = obs["slice"] == obs["slice"].cat.categories[-1]
-    layer = obs[~last].groupby("domain")["label"].agg(lambda labels: labels.mode()[0])
-    scores = {"same layer": (obs["domain"][last].map(layer) == obs["label"][last]).mean()}
-    if (hpc := obs["label"] == "HPC").any():
-        own = obs["domain"] == obs["domain"][hpc].mode()[0]
-        scores |= {"HPC in its domain": own[hpc].mean(), "its share HPC": hpc[own].mean()}
-        scores["its share STARmap"] = last[own].mean()
-    return scores
-
-
-def binned(adata, width):
-    xy = adata.obsm["spatial"]
-    square = np.unique(np.floor(xy / width), axis=0, return_inverse=True)[1].ravel()
-    mean = averager(square)
-    spots = anndata.AnnData(mean.sign() @ adata.X, var=adata.var, obsm={"spatial": mean @ xy})
-    spots.obs["label"] = adata.obs["label"].groupby(square).agg(lambda labels: labels.mode()[0]).to_numpy()
-    return spots
-
-
-def dlpfc(_):
-    adata = aligned(cases.sections(DATA, "dlpfc/*.h5ad"))
-    for use in (True, False):
-        yield {"Aligned": use} | fit(adata, layers_in_order, 3000, use_alignment=use)
-
-
-def pair(_):
-    adata = aligned(cases.sections(DATA, PAIR))
-    for use in (True, False):
-        yield {"Aligned": use} | fit(adata, plain_mixture, use_alignment=use)
-
-
-def plain_mixture(adata):
-    """ARI as the peers' figures were taken: scikit-learn's tied mixture, over five of its seeds."""
-    known, z = adata.obs["label"].notna().to_numpy(), adata.obsm["X_tacos"].astype(float)
-    found = (GaussianMixture(7, covariance_type="tied", random_state=n).fit_predict(z) for n in range(5))
-    scores = [adjusted_rand_score(adata.obs["label"][known], labels[known]) for labels in found]
-    return {"ARI, plain mixture": np.mean(scores)}
+    for name, adata in pairs.items():
+        for change, options in ABLATIONS.items():
+            runs = []
+            for seed in seeds:
+                tl.embed(adata, rng=seed, **options)
+                tl.domains(adata, n_domains=7, rng=seed)
+                scores = dict(tl.integration_scores(adata, max_spots=3000).to_numpy())
+                runs.append(
+                    {"Labels predicted": predicted(adata), "ARI": scores["ARI"], "bLISI": scores["bLISI"]}
+                )
+            yield {"Data": name, "Network": change} | dict(pd.DataFrame(runs).mean())
 
 
 def paper(_):
-    adata = cases.sections(DATA, PAIR)
-    yield {"Batch": 128} | fit(adata, plain_mixture, seeds=[0], preset="paper")
+    """ARI as the authors' figure was taken, by scikit-learn's tied mixture, and by that mixture started at the layers."""
+    adata = cases.sections(DATA, "dlpfc/15167[45].h5ad")
+    labels = adata.obs["label"].cat.codes.to_numpy()
+    known = labels >= 0
+    for seed in SEEDS:
+        tl.embed(adata, preset="paper", rng=seed)
+        z = adata.obsm["X_tacos"].astype(float)
+        means = np.array([z[labels == layer].mean(axis=0) for layer in range(7)])
+        precision = np.linalg.inv(np.cov((z - means[labels])[known].T))
+        starts = [{"random_state": number} for number in range(5)]
+        starts.append({"means_init": means, "precisions_init": precision, "random_state": 0})
+        mixtures = [GaussianMixture(7, covariance_type="tied", **start).fit(z) for start in starts]
+        *plain, layered = (adjusted_rand_score(labels[known], each.predict(z)[known]) for each in mixtures)
+        row = {"Seed": seed, "ARI": np.mean(plain), "Lowest": min(plain), "Highest": max(plain)}
+        gap = mixtures[-1].lower_bound_ - max(each.lower_bound_ for each in mixtures[:-1])
+        yield row | {"ARI from the layers": layered, "Its log likelihood, less the best": gap}
 
 
-def paper_in_large_batches(_):
-    options = {"preset": "paper", "batch_size": 2048, "patience": 1500}
-    yield {"Batch": 2048} | fit(cases.sections(DATA, PAIR), plain_mixture, seeds=[0], **options)
+def accuracy(obs, key):
+    known = obs.dropna(subset="label")
+    return (known[key].astype(str) == known["label"].astype(str)).mean()
 
 
-def cells(_):
-    patterns = {
-        "BaristaSeq": BARISTA,
-        "STARmap": "visual_cortex/starmap.h5ad",
-        "seqFISH": "seqfish_embryo/*.h5ad",
+def dabs(adata, name, rng):
+    """Three dabs of twelve spots for each label of one slice, at random places within it."""
+    xy, marked = adata.obsm["spatial"], np.zeros(adata.n_obs, bool)
+    own = adata.obs["label"].where(adata.obs["slice"] == name)
+    for rows in own.groupby(own, observed=True).indices.values():
+        marked[rows[KDTree(xy[rows]).query(xy[rng.choice(rows, 3)], min(12, len(rows)))[1]]] = True
+    return own.where(marked)
+
+
+def transfer(_):
+    for data, pattern in SERIES.items():
+        adata, rng, runs = cases.sections(DATA, pattern), np.random.default_rng(0), []
+        tl.align(adata)
+        tl.embed(adata)
+        for name in adata.obs["slice"].cat.categories:
+            own = adata.obs["slice"] == name
+            for _ in range(5):
+                adata.obs["marks"] = dabs(adata, name, rng)
+                taken = seconds(tl.transfer_labels, adata, "marks", key_added="found")
+                runs.append({"From dabs": accuracy(adata.obs[~own], "found"), "Seconds": taken})
+            adata.obs["marks"] = adata.obs["label"].where(~own)
+            tl.transfer_labels(adata, "marks", key_added="found")
+            runs.append({"From the other slices": accuracy(adata.obs[own], "found")})
+            reference, new = adata[~own].copy(), adata[own].copy()
+            tl.embed(reference, use_alignment=False)
+            taken = seconds(tl.project, new, reference, "label", key_added="found")
+            runs.append({"Projected": accuracy(new.obs, "found"), "Seconds to project": taken})
+        yield {"Data": data} | dict(pd.DataFrame(runs).mean())
+
+
+def novelty(_):
+    reference, new = cases.sections(DATA, BARISTA), starmap()
+    tl.embed(reference)
+    tl.project(new, reference, "label", key_added="found")
+    obs = new.obs.dropna(subset="label")
+    hippocampus = obs["label"] == "HPC"
+    yield {
+        "AUROC": roc_auc_score(hippocampus, obs["novelty"]),
+        "Accuracy": accuracy(obs[~hippocampus], "found"),
     }
-    for name, pattern in patterns.items():
-        yield from with_baselines(name, cases.sections(DATA, pattern))
-
-
-def platforms(_):
-    first, second, third = cases.baristaseq(DATA)
-    starmap = io.read_slice(DATA / "visual_cortex/starmap.h5ad")
-    layers = {name: f"VISp_{layer}" for name, layer in STARMAP_LAYERS.items()}
-    starmap.obs["label"] = starmap.obs["label"].cat.rename_categories(layers)
-    for name, slices in {
-        "BaristaSeq 2 with STARmap": [second, starmap],
-        "All BaristaSeq with STARmap": [first, second, third, starmap],
-        "Cells with 55 µm spots": [first, third, binned(second, 55)],
-    }.items():
-        yield from with_baselines(name, io.combine(dict(enumerate(slices))), extra=transfer)
 
 
 def held_out_errors(adata, seed):
-    """Independent of `tl.check_denoising`: whole slices, a full embedding and every gene."""
+    """Independent of `tl.check_denoising`: whole slices and every gene."""
     half = adata.copy()
     half.X.data = np.float32(np.random.default_rng(seed).binomial(half.X.data.astype(int), 0.5))
     x, truth = (pp.log_normalize(counts).toarray() for counts in (half.X, adata.X - half.X))
@@ -148,53 +145,27 @@ def held_out_errors(adata, seed):
         "Rank-15 PCA": u * s @ v + x.mean(axis=0),
         "15-neighbour mean": around,
     }
-    errors = {name: ((guess - truth) ** 2).mean(dtype=float) for name, guess in guesses.items()}
-    return errors | {"Lead over the better, %": 100 * (1 - errors["stkit"] / min(list(errors.values())[1:]))}
+    return {name: np.nanmean((guess - truth) ** 2, dtype=float) for name, guess in guesses.items()}
 
 
 def denoising(_):
-    patterns = {
-        "DLPFC": "dlpfc/*.h5ad",
-        "HER2 A": "her2/A?.tsv.gz",
+    for name, pattern in {
+        "DLPFC": SERIES["DLPFC"],
         "HER2 G": "her2/G?.tsv.gz",
         "BaristaSeq": BARISTA,
-    }
-    for name, pattern in patterns.items():
-        adata = cases.sections(DATA, pattern)
-        yield {"Data": name} | summary([held_out_errors(adata, seed) for seed in SEEDS])
-
-
-def ablation(_):
-    for name, adata in {
-        "DLPFC": aligned(cases.sections(DATA, "dlpfc/*.h5ad")),
-        "Simulated, 40 counts a spot": aligned(datasets.layered_tissue(depth=40)),
     }.items():
-        for change, settings in ABLATIONS.items():
-            yield {"Data": name, "Change": change} | fit(adata, max_spots=3000, **settings)
-
-
-def on_the_pair():
-    adata = cases.sections(DATA, PAIR)
-    return seconds(lambda: tl.embed(adata))
+        adata = cases.sections(DATA, pattern)
+        yield {"Data": name} | dict(pd.DataFrame([held_out_errors(adata, seed) for seed in SEEDS]).mean())
 
 
 def speed(_):
-    found, peer = fresh(on_the_pair), paste_on_dlpfc(1)["seconds"]
-    yield {"First call, s": found, "paste-bio's first pair, s": peer, "Share": found / peer}
+    adata = cases.sections(DATA, SERIES["DLPFC"])
+    tl.embed(adata)
+    tl.domains(adata)
+    verbs = "umap", "paga", "fit_decoder", "check_denoising", "benchmark"
+    row = {verb: seconds(getattr(tl, verb), adata) for verb in verbs}
+    row["label_flows"] = seconds(tl.label_flows, adata, source="151676", target="151673")
+    yield row | {"All": sum(row.values())}
 
 
-def on_cells(count):
-    tl.embed(datasets.layered_tissue(n_spots=100), steps=1)  # imports are not part of the ratio
-    adata = datasets.layered_tissue(n_spots=count // 4, n_genes=300, cells=True)
-    row = {
-        "Cells": adata.n_obs,
-        "Seconds": seconds(tl.embed, adata) + seconds(tl.domains, adata, n_domains=6),
-    }
-    return row | {"Peak GB": peak_gb(), "ARI": adjusted_rand_score(adata.obs["label"], adata.obs["domain"])}
-
-
-def scale(_):
-    return [fresh(on_cells, count) for count in (100_000, 1_000_000)]
-
-
-PARTS = [dlpfc, pair, paper, paper_in_large_batches, cells, platforms, denoising, ablation, speed, scale]
+PARTS = [ablation, paper, transfer, novelty, denoising, speed]

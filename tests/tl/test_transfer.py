@@ -10,7 +10,7 @@ from scipy.stats import mannwhitneyu
 import stkit
 from stkit import InputError, tl
 from stkit.datasets import layered_tissue
-from stkit.tl import _transfer
+from stkit.embedding import smoothing
 from tests.embedding.awkward import AWKWARD, awkward
 
 
@@ -48,9 +48,9 @@ def auroc(scores, positive):
     return mannwhitneyu(scores[positive], scores[~positive])[0] / positive.sum() / (~positive).sum()
 
 
-@pytest.mark.parametrize("units", [60_000, 1000])
+@pytest.mark.parametrize("units", [12_000, 300])
 def test_dabs_label_every_slice_and_confidence_knows_where(adata, units, monkeypatch):
-    monkeypatch.setattr(_transfer, "_UNITS", units)
+    monkeypatch.setattr(smoothing, "_POOLED_SPOTS", units)
     adata.obs["marks"] = dabs(adata, "s1", np.random.default_rng(0))
     bare = anndata.AnnData(obs=adata.obs, obsm=dict(adata.obsm), obsp=dict(adata.obsp), uns=adata.uns)
     tl.transfer_labels(bare, "marks")
