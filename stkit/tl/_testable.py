@@ -1,5 +1,7 @@
 """Expression that a statistical test may use: measured, on the scale of counts, and with known depths."""
 
+import math
+
 import numpy as np
 from anndata import AnnData
 from scipy import sparse
@@ -79,7 +81,7 @@ def _log_of_base(logs: sparse.csr_matrix, recorded: float | None) -> float:
         remainder = np.median(np.abs(multiples - multiples.round())) if len(multiples) else np.inf
         return min(totals.std() / totals.mean(), remainder)
 
-    options = np.log([recorded or np.e, np.e, 2, 10]).tolist()
+    options = np.log([recorded or math.e, math.e, 2, 10]).tolist()
     return next((option for option in options if misfit(option) < 0.02), options[0])
 
 

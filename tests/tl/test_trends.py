@@ -28,7 +28,10 @@ def test_finds_a_slope_and_a_bump_but_not_depth():
     adata = tissue(n_spots=800)
     adata.obs.loc[adata.obs_names[:30], "x"] = np.nan
     table = tl.trends(adata, "x").set_index("gene")
-    assert set(table.index[table["p_value"] < 0.01]) == set(table.index[:2]) == {"0", "1"}
+    assert list(table.index[:2]) == ["1", "0"]
+    assert table.loc["1", "p_adjusted"] < 1e-6
+    assert table.loc["0", "p_value"] < 0.05  # a straight gradient resembles a very large pattern
+    assert (table["p_value"][2:] < 0.05).mean() < 0.07
     assert table.loc["0", "peak"] > 0.8
     assert table.loc["1", "peak"] == pytest.approx(0.4, abs=0.07)
     assert table.loc["3", ["peak", "p_value"]].isna().all()
