@@ -13,12 +13,16 @@ from stkit.errors import InputError
 
 _SLICE_COLUMNS = ("library_id", "slice_id", "section", "sample", "sample_id", "batch")
 # Headings only decide where the positions cannot.
-_ORIGIN = re.compile(r"(?i)orig.?ident|sample|section|slice|slide|library|bregma|animal|embryo|donor|patient")
+_ORIGIN = re.compile(
+    r"(?i)(^|[\W_])(orig.?ident|sample|section|slice|slide|library|bregma|animal|embryo|donor|patient)"
+    r".?(id|name|label|index|n[ou]\w*)?$"
+)
 LABEL = re.compile(
     r"(?i)label|annot|truth|layer|domain|type|class|clust|leiden|louvain|region|niche|fov|field|tile"
 )
 _PLANE = re.compile(r"(?i)plane|^z.?(index|level)")  # focal planes of one section
 _WINDOW = 10_000
+_EXPECTED = 15  # pairs in one group by chance, of which under a fifth turn up once in 25,000 tries
 
 
 def sections(adata: AnnData, *, spatial_key: str = keys.SPATIAL) -> pd.Series | None:
@@ -40,6 +44,8 @@ def section_key(obs: pd.DataFrame, xy: np.ndarray, likely: Container[str] = ()) 
     columns = [name for name in _SLICE_COLUMNS if name in obs and obs[name].nunique() > 1][:1]
     placed = np.isfinite(xy[:, :2]).all(axis=1)
     planes = [name for name in obs if _PLANE.search(str(name)) and obs[name].nunique() < 50][:1]
+    if not planes and all(re.search(r"_z\d+$", str(name)) for name in obs.index[:: 1 + len(obs) // 20]):
+        planes = ["barcode_suffix"]  # as seqFISH names its cells
     while True:
         codes = np.zeros(len(xy), int)
         for name in planes + columns:
@@ -108,24 +114,24 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
 
     def repel(group: np.ndarray) -> Any:
         chance = np.sum((np.bincount(group) / n) ** 2)
-        pairs = closest[: max(n // 20, int(np.ceil(10 / chance)))]
-        together = np.sum(group[pairs] == group[partner[pairs]])
-        return not one_lattice and len(pairs) * chance > 9.9 and together < 0.2 * chance * len(pairs)
+        pairs = closest[: max(n // 20, int(np.ceil(_EXPECTED / chance)))]
+        together, expected = np.sum(group[pairs] == group[partner[pairs]]), chance * len(pairs)
+        return not one_lattice and expected > _EXPECTED - 0.1 and together < 0.2 * expected
 
     certain, doubtful = [], []
     for name, column in (obs.iloc[rows] if one_lattice else _candidates(obs.iloc[rows], xy[rows])).items():
         label = bool(LABEL.search(str(name)))
-        hinted = name in likely or (bool(_ORIGIN.search(str(name))) and not label)
+        hinted = name in likely or bool(_ORIGIN.search(str(name)))
         if not hinted and (one_lattice or (label and not crowded)):
             continue
         group, values = pd.factorize(column)
         if not 1 < len(values) <= n // 5 or group.min() < 0 or not overlap(group):
             continue
         in_blocks = np.count_nonzero(np.diff(group)) < min(3 * len(values), 30)
-        if (proven := repel(group)) or hinted or (name == "z" and in_blocks):
+        if (proven := repel(group)) or (hinted and crowded) or (in_blocks and (hinted or name == "z")):
             # Of proven groupings the coarsest is enough. Of likely ones, the finest is safest.
             size = len(values) if proven else -len(values)
-            certain.append((not proven, not hinted, size, name not in obs, name))
+            certain.append((not proven, not hinted, size, name not in obs, column.dtype.kind == "f", name))
         elif in_blocks and crowded and not label:
             doubtful.append(name)
     if certain:

@@ -76,12 +76,16 @@ def test_types_tiles_and_planes_are_one_section(layout):
     adata = stacked(layout, 1)[0]
     x, y = adata.obsm["spatial"].T
     adata.obs["w"], adata.obs["cluster"] = x // 500 * 9 + y // 500, np.arange(196) % 5
+    adata.obs["library_size"] = np.random.default_rng(0).poisson(9, 196)
     assert pp.sections(adata) is None
+    del adata.obs["library_size"]
     adata.obs["cell_type"] = adata.obs.pop("kind")
     for column in adata.obs:
         assert pp.sections(adata[np.argsort(adata.obs[column].to_numpy())]) is None
     planes, truth = stacked(layout, 2)
     planes.obs["z_plane"] = truth
+    assert pp.sections(planes) is None
+    planes.obs_names = [f"{name}_z{plane}" for name, plane in planes.obs.pop("z_plane").items()]
     assert pp.sections(planes) is None
 
 
