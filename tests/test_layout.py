@@ -2,7 +2,10 @@
 
 import ast
 import re
+import runpy
 from pathlib import Path
+
+import pytest
 
 import stkit
 
@@ -40,6 +43,12 @@ def test_the_api_page_lists_every_verb():
     for part in (stkit.tl, stkit.pp, stkit.metrics, stkit.datasets, stkit.pipeline):
         assert set(part.__all__) <= listed
         assert all(getattr(part, name) is not None for name in part.__all__)
+
+
+@pytest.mark.slow
+def test_the_reference_is_what_the_docstrings_give():
+    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "Run scripts/reference.py"
 
 
 def test_links_between_pages_lead_somewhere():

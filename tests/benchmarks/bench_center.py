@@ -53,7 +53,7 @@ def markers(_):
     known = known.assign(group=sets.str.join(" + "))
     for name, data in ({"Centre": tl.center(adata)} | each_slice(adata)).items():
         found = known.merge(tl.markers(data, "label", groups=list(map(list, set(map(tuple, sets))))))
-        recovered = ((found["p_adjusted"] < 0.01) & (found["score"] > 0)).sum()
+        recovered = ((found["p_adjusted"] < 0.01) & (found["log2_fold_change"] > 0)).sum()
         yield ({"Data": name, f"Recovered of {len(found)}": recovered, "Median rank": found["rank"].median()})
 
 
