@@ -13,9 +13,9 @@ from stkit._core.rows import dense, group_sums, row_sums, scale_rows, with_data
 from stkit._core.threads import spread
 from stkit.registration.frame import Slice
 
-N_FEATURES = 12
+N_FEATURES = 12  # 20 or 32 separate right from wrong poses no better
 MAX_SITES = 6_000
-_POOLS = 600
+_POOLS = 600  # neighbourhoods from which the components are found
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from scipy import ndimage, sparse
 
 from stkit.registration.features import Sites, whitener
 
-_MAX_CELLS = 400
+ON_GRID, _SCATTERED = 0.75, 1.2  # kernel widths, in pitches, that leave no holes between sites
+_MAX_CELLS = 400  # along one side of the raster
 
 
 class Field:
@@ -106,4 +107,6 @@ def robust_weights(residuals: np.ndarray) -> np.ndarray:
 
 def smoothing(a: Sites, b: Sites, scale: float) -> float:
     """The narrowest kernel that leaves no holes between sites, in the first slice's units."""
-    return max(side.pitch * size * (0.75 if side.on_grid else 1.2) for side, size in ((a, 1), (b, scale)))
+    return max(
+        side.pitch * size * (ON_GRID if side.on_grid else _SCATTERED) for side, size in ((a, 1), (b, scale))
+    )

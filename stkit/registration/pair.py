@@ -168,12 +168,12 @@ def align(
 
 
 @one_blas_thread
-def link(first: Slice, second: Slice, settings: Settings, start: Transform) -> Link:
+def link(first: Slice, second: Slice, settings: Settings, start: Transform, *, rigid: bool) -> Link:
     """Improve a nearly right transform, with no search and no plan."""
     if pools := _array_pools(first, second):
         first, second = first.pooled(pools[0]), second.pooled(pools[1])
     a, b, prior = _prepare(first, second, settings)
-    fitted, prediction = refine(prior, a.frame @ start @ b.frame.inverse(), warp=settings.warp)
+    fitted, prediction = refine(prior, a.frame @ start @ b.frame.inverse(), warp=settings.warp and not rigid)
     return Link(a.frame.inverse() @ fitted @ b.frame, prediction.correlation)
 
 
@@ -314,7 +314,7 @@ def _solve_given_mass(
         for fit in (transform, *registration.rivals[:2])
         if np.isclose(fit.scale, transform.scale)
     ]
-    return solve_from_best(problem, poses, prior.mirror, loyalty=0.03 if registration.ambiguous else 0.0)
+    return solve_from_best(problem, poses, prior.mirror, hysteresis=0.03 if registration.ambiguous else 0.0)
 
 
 def _fit_to_plan(

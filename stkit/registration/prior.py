@@ -8,12 +8,19 @@ import numpy as np
 from stkit.registration.features import Sites
 from stkit.registration.transform import Transform, procrustes, rotation
 
-_AS_MOUNTED = 4.0  # against a section mounted face down, and against one mounted at random
-_UPRIGHT = 5.0  # degrees by which sections mounted the same way up differ
-_OUTLINE_GAPS = 0.005, 0.08  # of the radius: from outlines that coincide to outlines that are unrelated
+SCALE_STEP = 1.2  # between the scales of a search; refinement covers the gaps
+
+_AS_MOUNTED = 4.0  # odds against a section mounted face down, and against one mounted at random: a judgement
+_UPRIGHT = 5.0  # degrees between sections mounted the same way up: the median over the heart and HER2 series
+_OUTLINE_GAPS = (
+    0.005,
+    0.08,
+)  # of the radius: from outlines that coincide to those of real, freely cut neighbours
 _EXACT_SCALE = 1e-3  # how far a given scale, or the ratio of two arrays' spacings, is off if it holds at all
-_DENSITY = 0.1  # how far the spacing of scattered cells differs between sections
-_SAME_SPACING = 0.02  # arrays whose spacings differ by less are one platform, in one unit
+_DENSITY = 0.1  # how far the spacing of scattered cells differs between sections, as in BaristaSeq
+_SAME_SPACING = (
+    0.02  # measured spacings of one platform in one unit differ by less, as in HER2's jittered arrays
+)
 
 _ANGLES = np.linspace(0, 2 * np.pi, 180, endpoint=False)
 _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from stkit._core import points
+from stkit._core.threads import spread
 from stkit.registration.field import Comparison, robust_weights
 from stkit.registration.score import Target
 from stkit.registration.transform import Lattice, Transform, rotation
 
+_STEPS = 3  # on the sites, from a fit to pools; a coarser fit takes twice as many
 _OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
 _LANDMARK_SHARE = 0.2  # of all the expression's pull
 
@@ -50,32 +52,36 @@ class Fitter:
 
     def rough_pose(self, start: Transform, *, free_scale: bool = False) -> Transform:
         """Refine a rotation and shift, and perhaps the scale, on at most about a thousand pools."""
-        return self._descend(Fit(start), self._rough, 20 if free_scale else 6, free_scale=free_scale).pose
+        return self._descend(
+            Fit(start), self._rough, (6 if free_scale else 2) * _STEPS, free_scale=free_scale
+        ).pose
 
     def fine_pose(self, start: Transform, *, free_scale: bool = False) -> Transform:
         """The same on the sites themselves."""
-        return self._descend(Fit(start), 0, 3, free_scale=free_scale).pose
-
-    def transform(self, fit: Fit) -> Transform:
-        return fit.pose @ self.lattice.warp(fit.weights)
+        return self._descend(Fit(start), 0, _STEPS, free_scale=free_scale).pose
 
     def held_out(self, pose: Transform, stiffnesses: list[float]) -> Iterator[tuple[float, np.ndarray, Fit]]:
         """For ever softer warps: where each site lands when its patch is left out of the fit, and one such fit."""
         target, basis = self.target, self._bases[0][: len(self.target.xy)]
         patches = points.group(target.xy, min(len(target.xy) // 12 + 2, 100), rounds=1)
-        halves = np.argsort(points.spatial_order(points.averager(patches) @ target.xy))[patches] % 2 == 0
+        halves = np.argsort(points.spatial_order(points.averager(patches) @ target.xy))[patches] % 2
         folds = [Fit(pose, np.zeros((2, basis.shape[1])))] * 2
+
+        def fit_without(fold: int, stiffness: float) -> Fit:
+            fit = self._descend(folds[fold], self._rough, _STEPS, stiffness / 2, seen=halves != fold)
+            return self._descend(fit, 0, _STEPS - 1, stiffness / 2, seen=halves != fold)
+
         for stiffness in stiffnesses:
-            places = np.empty_like(target.xy)
-            for number, left_out in enumerate((halves, ~halves)):
-                fit = self._descend(folds[number], self._rough, 3, stiffness / 2, seen=~left_out)
-                fit = folds[number] = self._descend(fit, 0, 2, stiffness / 2, seen=~left_out)
-                places[left_out] = fit.pose.apply(target.xy[left_out] + basis[left_out] @ fit.weights.T)
-            yield stiffness, places, folds[0]
+            folds = spread(partial(fit_without, stiffness=stiffness), (0, 1))
+            moved = [fit.pose.apply(target.xy + basis @ fit.weights.T) for fit in folds]
+            yield stiffness, np.where(halves[:, None], moved[1], moved[0]), folds[0]
 
     def warp(self, start: Fit, stiffness: float) -> Transform:
         """The warp fitted to all sites, from coarse to fine."""
-        return self.transform(self._descend(self._descend(start, self._rough, 6, stiffness), 0, 8, stiffness))
+        fit = self._descend(
+            self._descend(start, self._rough, 2 * _STEPS, stiffness), 0, 2 * _STEPS, stiffness
+        )
+        return fit.pose @ self.lattice.warp(fit.weights)
 
     def _pulls(
         self, moved: np.ndarray, level: int, seen: np.ndarray | bool, trust: np.ndarray | float

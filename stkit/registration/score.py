@@ -11,7 +11,7 @@ import numpy as np
 
 from stkit._core import points
 from stkit.registration.features import Sites, whitener
-from stkit.registration.field import Field, smoothing
+from stkit.registration.field import ON_GRID, Field, smoothing
 
 _PATCHES = 64  # taken as independent; fewer where one would have under eight sites
 _MODEL_ERROR = 0.02  # of a gain: pooling alone moves it by as much between equal poses
@@ -53,7 +53,7 @@ class Target:
 
     def __init__(self, a: Sites, b: Sites, scale: float) -> None:
         self.width = smoothing(a, b, scale)
-        step = max(1, min(int((self.width / scale / b.pitch / 0.75) ** 2), len(b.xy) // 200))
+        step = max(1, min(int((self.width / scale / b.pitch / ON_GRID) ** 2), len(b.xy) // 200))
         self.xy = b.xy[points.spatial_order(b.xy)[::step]]  # closer sites add nothing
         self.field = Field(a, self.width)
         self.features = Field(b, self.width / scale).at(self.xy)[0]

@@ -8,18 +8,21 @@ import numpy as np
 from scipy.special import ndtr
 
 from stkit._core import points
+from stkit.registration.contest import ANOTHER_ANSWER
 from stkit.registration.pair import Link, PairAlignment
-from stkit.registration.register import ANOTHER_POSE
 from stkit.registration.transform import Transform, approximate
 
 Ends = tuple[int, int]  # the numbers of two sections, in order
 
 _VOTES = {"good": 5, "doubtful": 1, "no match": -1}
 _BY_HAND = 100  # the votes of a link with landmarks
-_FAR_LINK = 0.3  # the precision of a link across sections, beside a consecutive one's
+_FAR_LINK = (
+    0.3  # the precision of a link across sections, beside a consecutive one's; more costs DLPFC accuracy
+)
 _KEY_STRIDE = 24  # sections between key sections
-_KEY_GAP = 4  # a key section nearer than this adds nothing to the chain
-_MAX_WARPS = 3
+KEY_GAP = 4  # a key section nearer than this adds nothing to the chain
+_MAX_WARPS = 3  # more in a chain are merged into one
+_SWAPPED, _ODD_ONE_OUT = 1.15, 1.25  # ratios of information that simulated series in order stay under
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ def place(
 ) -> Series:
     """Align consecutive sections, and those around any weak link; let the links vote; and fit all that agree.
 
-    `align` and `refit` take batches of independent work. `refit` adds links to the next section but one and to a key
-    section, so that errors do not add up. Without it, the winning links are only composed.
+    `align` and `refit` take batches of independent work. `refit` ties each section to a key section, so that errors
+    do not add up, and compares it with the next but one, which shows sections out of order. Without it, the
+    winning links are only composed.
     """
     n = len(xy)
     samples = [own[np.lexsort(own.T)[:: 1 + len(own) // 10_000]] for own in xy]
@@ -51,7 +55,10 @@ def place(
     weak = {i for (i, j), pair in pairs.items() if pair.verdict != "good" and (i, j) not in by_hand}
     bridges = [(k, k + 2) for k in range(n - 2) if {k, k + 1} & weak]
     pairs |= dict(zip(bridges, align(bridges), strict=True))
-    votes = {(i, j): _BY_HAND if (i, j) in by_hand else _VOTES[one.verdict] / (j - i) for (i, j), one in pairs.items()}
+    votes = {
+        (i, j): _BY_HAND if (i, j) in by_hand else _VOTES[one.verdict] / (j - i)
+        for (i, j), one in pairs.items()
+    }
     transforms, roots, used = _elect(samples, pairs, votes)
 
     agreements = {ends: _information(pair.correlation) for ends, pair in pairs.items()}
@@ -61,7 +68,7 @@ def place(
         links = {ends: Link(pairs[ends].transform, pairs[ends].correlation) for ends in sorted(used)}
         for (i, j), found in zip(wanted, refit(starts), strict=True):
             agreements[i, j] = _information(found.correlation)
-            if _same(found.transform, starts[i, j], samples[j]):
+            if j - i >= KEY_GAP and _same(found.transform, starts[i, j], samples[j]):
                 links[i, j] = found
         for root in set(roots):
             transforms = _fit(
@@ -111,7 +118,7 @@ def _information(correlation: float) -> float:
 def _same(one: Transform, other: Transform, sample: np.ndarray) -> bool:
     """Whether two transforms are one answer."""
     here, there = (move.apply(sample[:: 1 + len(sample) // 100]) for move in (one, other))
-    return bool(np.linalg.norm(here - there, axis=1).mean() <= ANOTHER_POSE * np.ptp(here, axis=0).max())
+    return bool(np.linalg.norm(here - there, axis=1).mean() <= ANOTHER_ANSWER * np.ptp(here, axis=0).max())
 
 
 def _long_links(roots: list[int]) -> list[Ends]:
@@ -119,7 +126,7 @@ def _long_links(roots: list[int]) -> list[Ends]:
     for root in sorted(set(roots)):
         members = [k for k, own in enumerate(roots) if own == root]
         links += list(zip(members, members[2:], strict=False))
-        links += [(members[n // _KEY_STRIDE * _KEY_STRIDE], k) for n, k in enumerate(members[_KEY_GAP:])]
+        links += [(members[n // _KEY_STRIDE * _KEY_STRIDE], k) for n, k in enumerate(members[KEY_GAP:])]
     return links
 
 
@@ -164,7 +171,7 @@ def _notes(agreements: dict[Ends, float], transforms: list[Transform], roots: li
         return agreements[skip] / max(agreements[link], 1e-9) if stacked else 0.0
 
     def swapped(k: int) -> bool:
-        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > 1.15
+        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > _SWAPPED
 
     notes = []
     for k, root in enumerate(roots):
@@ -178,7 +185,7 @@ def _notes(agreements: dict[Ends, float], transforms: list[Transform], roots: li
             found.append("Looks flipped: it is a mirror image of the rest of its stack.")
         if swapped(k) or swapped(k - 1):
             found.append("May be out of order: it fits better swapped with a neighbour.")
-        elif min(gain((k - 1, k + 1), (k - 1, k)), gain((k - 1, k + 1), (k, k + 1))) > 1.25:
+        elif min(gain((k - 1, k + 1), (k - 1, k)), gain((k - 1, k + 1), (k, k + 1))) > _ODD_ONE_OUT:
             found.append(
                 "May be out of order or of poor quality: its neighbours agree better with each other."
             )

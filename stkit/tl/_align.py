@@ -122,7 +122,10 @@ def align(
             )
 
         def refit(starts: dict[series.Ends, Transform]) -> list[Link]:
-            tasks = (task(pair.link, names[i], names[j], start=start) for (i, j), start in starts.items())
+            tasks = (
+                task(pair.link, names[i], names[j], start=start, rigid=j - i < series.KEY_GAP)
+                for (i, j), start in starts.items()
+            )
             return run(tasks, len(starts), "Fitting the series")
 
         by_hand = {(k, k + 1) for k, ends in enumerate(pairwise(names)) if ends in marks}

@@ -17,11 +17,11 @@ _DRAFT = 300  # groups on which a large problem's starts compete
 
 
 def solve_from_best(
-    problem: Problem, poses: list[Transform], mirror: bool | None, *, loyalty: float
+    problem: Problem, poses: list[Transform], mirror: bool | None, *, hysteresis: float
 ) -> fgw.Solution:
     """The best solution from `poses` of the second slice and from poses that fit the outlines.
 
-    The first pose stands unless another lowers F by more than the share `loyalty`.
+    The first pose stands unless another lowers F by more than the share `hysteresis`.
     """
 
     def solve(
@@ -50,7 +50,7 @@ def solve_from_best(
     if problem.is_small:
         starts.append((poses[0], geometry.by_eccentricity))
     drafts = spread(lambda start: solve(draft, *start, rounds=1), starts)
-    first_marks = marks(draft, drafts, list(range(len(starts))), loyalty if problem.is_small else 0.03)
+    first_marks = marks(draft, drafts, list(range(len(starts))), hysteresis if problem.is_small else 0.03)
     order = np.argsort(first_marks, kind="stable").tolist()
     if problem.is_small:
         finalists = [number for number in order[:2] if first_marks[number] <= 1.04 * abs(first_marks.min())]
@@ -60,7 +60,7 @@ def solve_from_best(
     else:  # pooling blurs F, so a rival must beat the first pose in full
         finalists = sorted({0, order[0]})
         finals = spread(lambda number: solve(problem, poses[number]), finalists)
-    return finals[0] if len(finals) == 1 else finals[np.argmin(marks(problem, finals, finalists, loyalty))]
+    return finals[0] if len(finals) == 1 else finals[np.argmin(marks(problem, finals, finalists, hysteresis))]
 
 
 def _objective(problem: Problem, solution: fgw.Solution, mirror: bool | None) -> float:

@@ -6,10 +6,12 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.spatial.distance import pdist
 
 import stkit
 from stkit import InputError, tl
 from tests import cases
+from tests.benchmarks import hard_pairs
 from tests.cases import PASTE, moved
 
 
@@ -38,6 +40,7 @@ def aligned():
     return adata
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, PASTE], ids=["default", "paste"])
 @pytest.mark.parametrize("names", [["s1", "s2", "s10"], ["151673", "007", "a/b"]])
 def test_every_barcode_lands_at_its_true_position(options, names):
@@ -71,6 +74,7 @@ def test_transforms_and_plans_survive_saving_and_subsetting(aligned, tmp_path):
     assert abs(block - tl.align_pair(second, third).plan).sum() < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["dense", "csc", "backed"])
 def test_storage_does_not_matter(aligned, storage, tmp_path):
     adata = aligned.copy()
@@ -93,6 +97,7 @@ def test_a_nan_names_its_slice_and_spot_before_any_solve(aligned, place, monkeyp
         tl.align(adata, use_rep="rep" if place == "rep" else None)
 
 
+@pytest.mark.slow
 def test_twenty_sections_do_not_drift_and_a_ruined_one_is_bridged():
     slices = cases.simulated(n_slices=20, n_spots=500)
     ruin(slices[10])
@@ -107,6 +112,7 @@ def test_twenty_sections_do_not_drift_and_a_ruined_one_is_bridged():
     assert "set aside" in record(adata, "slices")["note"][10]
 
 
+@pytest.mark.slow
 def test_a_flipped_section_is_flagged():
     slices = cases.simulated(n_slices=4, posed=False)
     adata = combined(
@@ -116,6 +122,7 @@ def test_a_flipped_section_is_flagged():
     assert ["flipped" in note for note in record(adata, "slices")["note"]] == [False, False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "flagged"), [([0, 1, 2, 3, 4, 5], []), ([0, 1, 3, 2, 4, 5], [2, 3]), ([0, 5, 1, 2, 3, 4], [1])]
 )
@@ -186,13 +193,18 @@ def test_transferred_labels_are_right_and_confidence_knows_when(aligned):
         tl.transfer_labels(adata, "label", source="s1")
 
 
+@pytest.mark.slow
 def test_the_benchmark_ranks_methods_on_bent_turned_slices(aligned):
     table = tl.alignment_benchmark(aligned, max_pairs=1).set_index("method")
     assert list(table.index) == ["as given", "α = 0", "α = 1", "PASTE", "stkit"]
     assert table["plan_accuracy"]["as given"] < table["plan_accuracy"]["PASTE"] <= table["ceiling"]["PASTE"]
     assert table["neighbour_agreement"].idxmax() == "stkit"
+    sampled = tl.alignment_benchmark(aligned, max_spots=200)
+    assert (sampled["spots"] == 400).all()
+    assert (sampled.groupby("a")["ceiling"].nunique() == 1).all()
 
 
+@pytest.mark.slow
 def test_a_stack_follows_new_positions_and_keeps_corrections_to_the_aligned_ones(aligned):
     adata = aligned.copy()
     adata.obsm["spatial_aligned"] += 7
@@ -240,3 +252,57 @@ def test_realigning_keeps_options_and_landmarks_and_removes_what_it_outdates(tmp
     tl.align(adata, landmarks={})
     assert "spatial_3d" not in adata.obsm
     assert "landmarks" not in adata.uns["stkit"]["alignment"]
+
+
+def test_the_default_stack_keeps_every_distance_within_a_slice(aligned):
+    adata = aligned.copy()
+    tl.stack(adata, z=[0, 10, 20])
+    last = adata[adata.obs["slice"] == "s3"][::20]
+    assert tl.transforms(adata)["s3"].warped
+    np.testing.assert_allclose(pdist(last.obsm["spatial_3d"]), pdist(last.obsm["spatial"]))
+    tl.stack(adata, z=[0, 10, 20], warp=True)
+    assert not adata.uns["stkit"]["stack"]["to_scale"]
+
+
+def test_given_units_are_those_of_the_first_slice_present_and_spare_other_specimens():
+    adata = stkit.datasets.layered_tissue(n_slices=3, n_spots=200, n_genes=80)
+    micrometres = adata.obsm["spatial"].copy()
+    adata.obs["um_per_unit"] = adata.obs["slice"].map({"s1": 4.0, "s2": 0.5, "s3": 3.0}).astype(float)
+    adata.obsm["spatial"] /= adata.obs[["um_per_unit"]].to_numpy()
+    adata.obs["specimen"] = np.where(adata.obs["slice"] == "s3", "y", "x")
+    tl.align(adata)
+    kept = (adata.obs["slice"] != "s1").to_numpy()
+    adata, micrometres = adata[kept].copy(), micrometres[kept]
+    tl.stack(adata, um_per_unit=0.5)
+    for rows in adata.obs.groupby("slice", observed=True).indices.values():
+        np.testing.assert_allclose(pdist(adata.obsm["spatial_3d"][rows]), pdist(micrometres[rows]))
+
+
+def test_an_alignment_under_another_key_can_be_stacked_and_scored():
+    adata = stkit.datasets.layered_tissue(n_slices=2, n_spots=200, n_genes=80)
+    tl.align(adata, key_added="other")
+    tl.stack(adata, key="other")
+    assert "alignment" not in adata.obsp
+    assert errors(adata, "spatial_3d").max() < 0.5
+    assert tl.alignment_scores(adata, key="other")["plan_accuracy"].item() > 0.7
+
+
+def test_each_pair_keeps_its_own_confidence(aligned):
+    first, second, _ = (np.flatnonzero(aligned.obs["slice"] == name) for name in ("s1", "s2", "s3"))
+    own = aligned.obsp["alignment_confidence"][second][:, first].sum(axis=1).A1
+    np.testing.assert_allclose(own, tl.align_pair(aligned[first], aligned[second]).confidence_b, atol=1e-6)
+
+
+def test_concatenated_sections_without_a_slice_column_are_refused():
+    parts = dict(zip("abc", cases.simulated(n_slices=3, posed=False), strict=True))
+    adata = anndata.concat(parts, label="batch", index_unique="-")
+    adata.obs = adata.obs[["batch"]]
+    with pytest.raises(InputError, match=r"'batch'.*slice_key"):
+        tl.align(adata)
+
+
+def test_another_patients_section_is_set_aside(data_dir):
+    first, *rest = hard_pairs.load(data_dir, "her2 A")[:3]
+    adata = cases.joined([first, hard_pairs.load(data_dir, "stahl")[2], *rest])
+    tl.align(adata)
+    assert list(record(adata, "slices")["stack"]) == ["A1", "slice3", "A1", "A1"]

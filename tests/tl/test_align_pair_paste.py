@@ -32,6 +32,7 @@ def assert_marginals(plan, rows, columns):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["kl", "gkl", "euclidean"])
 @pytest.mark.parametrize("alpha", [0, 0.1, 0.9, 1])
 def test_objective_is_exact_and_as_low_as_pot(small, cost, alpha):
@@ -45,6 +46,7 @@ def test_objective_is_exact_and_as_low_as_pot(small, cost, alpha):
     assert pair.objective <= 1.01 * oracle.best(a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("alpha", "slack"), [(0, 1.0001), (0.002, 1.005), (0.1, 1.005)])
 def test_sparse_support_reaches_the_dense_optimum(medium, alpha, slack):
     a, b = medium
@@ -53,6 +55,7 @@ def test_sparse_support_reaches_the_dense_optimum(medium, alpha, slack):
     assert pair.plan.nnz < a.n_obs + b.n_obs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [1.0, 0.7, "auto"])
 def test_tiles_come_close_to_one_exact_solve(medium, monkeypatch, overlap):
     options = PASTE | {"overlap": overlap}
@@ -77,6 +80,7 @@ def test_representation_is_compared_by_squared_distance(small):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(5, 960), (960, 5), (900, 800)])
 def test_marginals_hold_for_any_weights(sizes):
     random = np.random.default_rng(0)
@@ -85,6 +89,7 @@ def test_marginals_hold_for_any_weights(sizes):
     assert_marginals(align_pair(a, b, weights=weights, **PASTE).plan, *weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [PASTE, {}], ids=["paste", "default"])
 @pytest.mark.parametrize("size", ["small", "medium"])
 @pytest.mark.parametrize("seed", range(2))
@@ -114,6 +119,7 @@ def test_a_starting_plan_keeps_its_own_basin(small):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [0.01, 0.5, 0.99, 1.0])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_given_overlap_is_the_matched_share(medium, overlap, order):
