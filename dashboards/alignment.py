@@ -38,7 +38,7 @@ class Alignment(View):
     def draw(self, title: str, marking: bool = False) -> pn.Column:
         row = self.pairs[title]
         pair = pl.Pair(self.adata, row.a, row.b)
-        outcome = _UNUSED if row.verdict == "no match" else f"{row.overlap:.0%} of {row.a} overlaps {row.b}."
+        outcome = f"{row.overlap:.0%} of {row.a} overlaps {row.b}." if row.stacked else _UNUSED
         reason = page.text(f"{row.reason} {outcome}", "name", "span")
         verdict = words(page.Html(f"{page.badge(row.verdict)} {reason}"), "prose")
         self.landmarks = Landmarks(self, pair, (row.a, row.b)) if marking else None

@@ -11,15 +11,14 @@ import panel as pn
 from anndata import AnnData
 
 from stkit import keys, pl, tl
-from stkit.domains import tree
 from stkit.errors import InputError
+from stkit.tl._domains import stored_tree
 
 from .parts import Table, rewrite, words
 from .tissue import Tissue
 from .view import GENE, ticks
 
 _GROUPS = "Edited domain"
-_MOST_DOMAINS = 30
 _SAMPLE = 500_000  # counts above zero, on either side of a test for markers
 
 
@@ -28,8 +27,6 @@ class Annotate(Tissue):
 
     def build(self) -> list[Any]:
         self.lassoed: str | None = None
-        record = self.results.record.get("domains", {}).get(keys.DOMAIN)
-        self.tree = record and tree.stored(record, self.adata.obsm)
         controls, maps = self.tissue(list(dict.fromkeys([_GROUPS, *self.results.colorings])), most=1)
 
         self.groups, self.text = ticks([], []), pn.widgets.TextInput(label="Name", width=190, max_length=80)
@@ -116,7 +113,7 @@ class Annotate(Tissue):
         if len(self.groups.value) != 1 or self.chosen is None:
             raise InputError("Tick the one group to split.")
         group, codes = self.groups.value[0], np.full(self.adata.n_obs, -1)
-        codes[self.chosen] = self.stored_tree().split(self.chosen, into=2)
+        codes[self.chosen] = self.tree().split(self.chosen, into=2)
         if codes.max() < 1:
             raise InputError(f"The data show no way to split {group}. Use the lasso.")
         free = (
@@ -126,7 +123,7 @@ class Annotate(Tissue):
         self.save("split", codes, names, f"{group} → {' and '.join(names)}")
 
     def cut(self) -> None:
-        codes = self.stored_tree().cut(min(self.number.value or 1, _MOST_DOMAINS))
+        codes = self.tree().cut(self.number.value)
         self.number.value = count = int(codes.max()) + 1
         self.save("cut", codes, [str(number + 1) for number in range(count)], f"{count} domains")
 
@@ -144,16 +141,17 @@ class Annotate(Tissue):
             for rows in self.results.slices.values():
                 if edits.drawn[rows].any():
                     marks[rows] = np.where(self.seen.codes[rows] < 0, len(names), self.seen.codes[rows])
-        found = transferred(self.adata, marks)
+        space = self.results.record.get("domains", {}).get(keys.DOMAIN, {}).get("embedding_key")
+        space = space if space in self.adata.obsm else keys.EMBEDDING
+        self.results.need(space in self.adata.obsm, "embedding to spread marks by", "embed")
+        found = transferred(self.adata, marks, space)
         codes = np.where((marks < 0) & np.isin(found, wanted), found, -1)
         self.save("spread", codes, names, ", ".join(names[np.unique(codes[codes >= 0])]))
 
-    def stored_tree(self) -> Any:
-        if not self.tree:
-            raise InputError(
-                "These results have no tree of domains. Run the domains step again with its default method."
-            )
-        return self.tree
+    def tree(self) -> Any:
+        if not (tree := stored_tree(self.adata, keys.DOMAIN)):
+            raise InputError("These results have no tree of domains. Run them again with the default method.")
+        return tree
 
     def save(self, kind: str, codes: np.ndarray, names: Any, what: str) -> None:
         labels = pd.Categorical.from_codes(codes, list(names))
@@ -180,11 +178,11 @@ class Annotate(Tissue):
             self.show_edits(keep_lasso=True)
 
 
-def transferred(adata: AnnData, marks: np.ndarray) -> np.ndarray:
+def transferred(adata: AnnData, marks: np.ndarray, embedding_key: str) -> np.ndarray:
     """`tl.transfer_labels` on whole numbers, where −1 is no label. The shared `adata` stays as it is."""
     obs = adata.obs.assign(marks=pd.Categorical.from_codes(marks, np.arange(marks.max() + 1).astype(str)))
     own = AnnData(obs=obs, obsm=dict(adata.obsm), obsp=dict(adata.obsp), uns=dict(adata.uns))
-    tl.transfer_labels(own, "marks")
+    tl.transfer_labels(own, "marks", embedding_key=embedding_key)
     found = own.obs["marks_transferred"].array
     return np.append(found.categories.astype(int), -1)[found.codes]
 

@@ -94,7 +94,7 @@ def test_alignment(server, tab, results):
     failed = results["full"].pairs.query("verdict == 'no match'").iloc[0]
     choose(tab, "Pair", f"{failed.b} onto {failed.a} (no match)")
     assert page.get_by_text("It was not used").is_visible()
-    assert not page.get_by_label("Place landmarks").count()
+    assert not page.get_by_text("Place landmarks").count()
     with tab.redrawing():
         page.locator(".tabulator-cell:visible").first.click()
 
@@ -171,7 +171,7 @@ def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
 
         press(ada, "Alignment")
         with ada.redrawing():
-            ada.page.get_by_label("Place landmarks").check()
+            ada.page.get_by_role("checkbox").check()
         for count, place in enumerate([(0.3, 0.3), (0.7, 0.6)], 1):
             ada.page.mouse.click(*ada.point("007", *place))
             ada.page.get_by_text("Now click the same place").wait_for()
