@@ -39,9 +39,6 @@ class Sites:
     def area(self) -> float:
         return len(self.xy) * self.pitch**2
 
-    def reduced(self) -> "Sites":
-        return self
-
     def pooled(self, n_groups: int) -> "Sites":
         """Means over about `n_groups` compact groups."""
         if n_groups >= len(self.xy):
@@ -129,8 +126,3 @@ def saturated(features: np.ndarray) -> np.ndarray:
     """Rows shrunk towards unit length, so that one bright patch cannot carry a match."""
     energy = (features**2).sum(axis=-1, keepdims=True)
     return (features / np.sqrt(energy + 0.5 * energy.mean() + 1e-12)).astype(np.float32)
-
-
-def joint_features(xy: Any, values: Any, *, counts: bool) -> list[Sites]:
-    """For the centre, until it uses `pair.overlay`."""
-    return joint_sites(*(Slice(*side, counts, np.empty(0)) for side in zip(xy, values, strict=True)))

@@ -30,9 +30,7 @@ class Context:
     rough_b: np.ndarray
 
     @classmethod
-    def of(
-        cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform, _: float = 0
-    ) -> "Context":
+    def of(cls, sites: Sequence[Sites], xy: tuple[np.ndarray, np.ndarray], transform: Transform) -> "Context":
         width = smoothing(sites[0], sites[1], transform.scale)
         widths = width, width / transform.scale
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]

@@ -10,7 +10,6 @@ from stkit._core import points
 from stkit.registration import pose
 from stkit.registration.contest import Contest, answer_radius
 from stkit.registration.features import Sites
-from stkit.registration.field import smoothing as _smoothing
 from stkit.registration.prior import SCALE_STEP, Prior
 from stkit.registration.refine import Fitter
 from stkit.registration.score import Prediction, Target
@@ -182,8 +181,3 @@ def _propose(prior: Prior, rng: int) -> tuple[list[Transform], float, float]:
     leaders = [start for _, start in sorted(found, key=lambda entry: -entry[0])[: pose.N_POSES]]
     expected = [searches[scale] for scale in likely if scale in searches]
     return leaders + [start for one in expected for start in (one.poses[0], one.upright)], evidence, p_value
-
-
-def smoothing(a: Sites, b: Sites, scale: float, _: bool) -> float:
-    """For the centre, until it uses `pair.overlay`."""
-    return _smoothing(a, b, scale)

@@ -25,7 +25,8 @@ def stack(
 ) -> None:
     """Write x, y and z to `obsm["spatial_3d"]`, aligning first if need be.
 
-    Other specimens, and slices that did not match, stand beside the main stack, never on it.
+    Other specimens, and slices that did not match, stand beside the main stack, never on it. Heights and units that
+    are given here are kept in `obs`, for the verbs that measure.
 
     Parameters
     ----------
@@ -74,6 +75,14 @@ def stack(
             places[spots, :2] += edge - low
         edge = (low if edge is None else edge) + np.array([1.5 * size.max(), 0])
 
+    if z is not None:
+        adata.obs[keys.SLICE_Z] = places[:, 2]
+    if um_per_unit is not None:
+        by_stack = {root: factor for (root, _), factor in zip(stacks, factors, strict=True)}
+        units = np.empty(adata.n_obs)
+        for name, spots in rows.items():
+            units[spots] = by_stack[frames.iloc[spots[0]]] * moves[name].scale
+        adata.obs[keys.UM_PER_UNIT] = units
     adata.obsm[key_added] = places
     _access.record(adata)["stack"] = {
         "to_scale": has_heights and has_units and not (warp and any(move.warped for move in moves.values())),
