@@ -31,6 +31,7 @@ def _comparisons(results: Results) -> pd.DataFrame:
         genes_that_differ=("differs", "sum"),
         note=("note", "first"),
     )
+    rows["genes_that_differ"] = rows["genes_that_differ"].where(rows["genes_tested"] > 0)
     rows = rows.reset_index().astype(dict.fromkeys([*_CONTRAST, "note"], str))
     return rows.assign(
         group=["the whole tissue" if name == "all" else f"domain {name}" for name in rows["group"]]
@@ -49,7 +50,7 @@ def findings(results: Results) -> Items:
             yield Concern(f"No gene could be tested between {contrast}. {own['note'].iloc[0]}")
             continue
         differing = own[own["genes_that_differ"] > 0]
-        counts = listed(f"{row.genes_that_differ:,} in {row.group}" for row in differing.itertuples())
+        counts = listed(f"{row.genes_that_differ:,.0f} in {row.group}" for row in differing.itertuples())
         but = f" They could not be tested in {listed(untested['group'])}." * (len(untested) > 0)
         yield f"Genes that differ between {contrast}, {_AT_FDR}: {counts or 'none'}.{but}"
     for (condition, reference), own in _tested_shares(results).groupby(_CONTRAST, observed=True):
@@ -62,7 +63,7 @@ def findings(results: Results) -> Items:
 
 def methods(results: Results) -> Items:
     if len(tested := _comparisons(results).query("genes_tested > 0")):
-        places = listed(tested["group"].str.replace("^domain .*", "domains", regex=True).unique())
+        places = listed(tested["group"].str.replace("^domain .*", "within domains", regex=True).unique())
         test = "donor, by negative binomial regression with depth offsets and quasi-likelihood F-tests"
         test = "specimen, by moderated t-tests of their logs" if is_first_release(results) else test
         paired = ", paired where the design allowed" * bool(tested["note"].str.contains("Paired").any())

@@ -71,7 +71,7 @@ def _embedding_methods(results: Results, made: dict[str, Any]) -> Items:
     yield f"Counts were normalised for depth and logged, and {genes} were used."
     if is_spatial:
         sizes = " to ".join(map(str, slices["neighbours"].agg(["min", "max"]).unique()))
-        averaged = f", and averaged over about {sizes} neighbouring spots" * (sizes != "1")
+        averaged = f", and averaged over neighbourhoods of about {sizes} spots" * (sizes != "1")
         yield f"They were reduced to principal components{averaged}."
         batches = _access.donors(results.adata) if batch == keys.DONOR else results.adata.obs.get(batch, ())
         if pd.Series(batches).nunique() > 1:
@@ -135,8 +135,9 @@ def domains(results: Results, *, max_slices: int = 10) -> Items:
         yield heading("The data's own labels")
         yield from maps(results, results.label_key, max_slices, among=results.labelled, image=False)
         yield "These colours are the labels' own. The table above says which label each domain mostly holds."
-    if len(links := results.optional("paga")):
-        yield [pl.composition(results.adata, by=results.comparison), pl.paga(results.adata, links)]
+    links, shares = results.optional("paga"), pl.composition(results.adata, by=results.comparison)
+    yield [shares, pl.paga(results.adata, links)] if len(links) else shares
+    if len(links):
         yield "In the ring, thicker lines join more similar domains. Dark ones are the strongest links."
 
 

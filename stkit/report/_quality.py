@@ -25,7 +25,7 @@ def findings(results: Results) -> Items:
 def _missing_genes(results: Results) -> Items:
     n_genes, common = results.adata.n_vars, len(_access.common_genes(results.adata))
     if common < n_genes:
-        sentence = f"{common:,} of the {n_genes:,} genes were measured in every slice."
+        sentence = f"Every slice measured {common:,} of the {n_genes:,} genes."
         sentence += " The others are shown and tested only where they were measured."
         yield sentence if common > n_genes / 2 else Concern(sentence)
     if lost := max(results.record.get("genes", {}).get("lost", [0])):
