@@ -67,7 +67,7 @@ def fit_decoder(
 
     `measured` is panels × genes, and `panel` has each spot's row of it. A gene is fitted where it was measured.
     """
-    common = measured.all(axis=0)
+    common = np.asarray(measured.all(axis=0))
     # With several panels, the depth over their common genes tells how a spot's own total scales its values.
     depths = counts @ np.float32(np.c_[np.ones(len(common)), common][:, : min(len(measured), 2)])
     code = np.c_[z, np.log1p(depths)].astype(np.float32, copy=False)
@@ -77,13 +77,8 @@ def fit_decoder(
     x, few = log_normalize(counts[rows]), sample(len(rows), _SPLIT_SPOTS, rng)
     hidden = _hidden_layer(code[rows[few]], x[few][:, common], rng)
     layer = _layer(code[rows], hidden, 0)
-    weights, (axes, reliability) = spread(
-        lambda fit: fit(),
-        [
-            lambda: _regress(layer, x, measured, panel[rows]),
-            lambda: _own_axes(counts[rows[few]], layer[few], common, rng),
-        ],
-    )
+    weights = _regress(layer, x, measured, panel[rows])
+    axes, reliability = _own_axes(counts[rows[few]], layer[few], common, rng)
 
     def own_scores(part: slice) -> np.ndarray:
         return log_normalize(counts[part]) @ axes

@@ -56,7 +56,7 @@ def classify(
     marks
         Spots × labels. A marked spot's row sums to 1, and any other is zero.
     """
-    known, z = marks.any(axis=1), np.float32(z - z.mean(axis=0))
+    known, z = marks.sum(axis=1) > 0, (z - z.mean(axis=0)).astype(np.float32)
     table = np.c_[np.arange(len(z)), spatial_neighbours(xy, slices, _NEIGHBOURS)]
     around = links(table, 1 / table.shape[1], len(z))
     prior, partners = np.float32(0), sparse.csr_matrix(around.shape, dtype=np.float32)

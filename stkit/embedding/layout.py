@@ -54,7 +54,7 @@ def _optimise(graph: sparse.csr_matrix, start: np.ndarray, rng: np.random.Genera
     edges, n = sparse.triu(graph, format="coo"), len(start)
     head, tail = edges.row.astype(np.intp), edges.col.astype(np.intp)
     pushes = np.asarray(graph.sum(axis=1), np.float32).ravel() * (_NEGATIVES / _DRAWN)
-    points = np.float32(start.T).copy()
+    points = start.T.astype(np.float32, order="C")
     for epoch in range(_EPOCHS):
         gaps = points.take(head, axis=1) - points.take(tail, axis=1)
         repulsion, curve = _repulsion(gaps)

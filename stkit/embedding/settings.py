@@ -71,8 +71,9 @@ class Settings:
 
     def changed(self, changes: dict[str, Any]) -> "Settings":
         """These settings with `changes`. An option of the network asks for it to be trained."""
-        asked = not self.steps and changes.keys() - _OF_INPUTS
-        return replace(self, **({"steps": STEPS} if asked else {}) | changes)
+        if not self.steps and changes.keys() - _OF_INPUTS:
+            changes = {"steps": STEPS} | changes
+        return replace(self, **changes)
 
 
 PRESETS = {

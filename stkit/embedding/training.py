@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch.nn import functional
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from stkit._core.points import spatial_order
 from stkit._core.sampling import sample
@@ -87,7 +87,7 @@ class _Trainer:
         history: list[float] = []
         means: list[float] = []
         best, best_step = deepcopy(network), 0
-        for step in tqdm(range(settings.steps), "Embedding", disable=None, leave=False):
+        for step in tqdm(range(settings.steps), "Training", disable=None, leave=False):
             if step % _REMATCH == 0:
                 triplets = self.triplets(best if step else None)
             if settings.anneal:

@@ -33,7 +33,7 @@ def _by_group(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
 # harmonypy's compute_lisi searches for neighbours again for each column: 2.7 s against 0.4 s in a benchmark.
 def lisi(distances: np.ndarray, neighbours: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Each spot's effective number of groups, with neighbours weighted to a perplexity of a third of them."""
-    gap = np.float32(distances - distances[:, :1])
+    gap = (distances - distances[:, :1]).astype(np.float32)
     log_rate = np.zeros((len(gap), 1), np.float32)
     for step in 12 * 0.5 ** np.arange(16, dtype=np.float32):  # bisection
         energy = np.minimum(gap * np.exp(log_rate), 50)

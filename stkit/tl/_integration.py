@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from tqdm.auto import tqdm
 
 from stkit import _access, keys
 from stkit._core.neighbours import links, spatial_neighbours
@@ -116,9 +117,12 @@ def benchmark(
                 domains(units, rng=rng, **options)
                 clusters = categories(units, keys.DOMAIN).codes[pools.of_spot]
             row |= {"n_domains": clusters.max() + 1} | integration.agreement(labels, clusters)
+        progress.update()
         return row | integration.integration_scores(drawn, batch[pools.of_spot[rows]], labels[rows])
 
-    return pd.DataFrame(spread(score, list(_BASELINES | supplied))).dropna(axis=1, how="all")
+    methods = list(_BASELINES | supplied)
+    with tqdm(desc="Benchmark", total=len(methods), leave=False, disable=None) as progress:
+        return pd.DataFrame(spread(score, methods)).dropna(axis=1, how="all")
 
 
 def _clustering(

@@ -85,8 +85,8 @@ def transfer_labels(
 
 
 def has_value(column: pd.Series) -> np.ndarray:
-    """Which entries are neither missing nor empty text."""
-    return np.array(column.notna() & ~column.isin([""]), bool)
+    """Which entries are not missing, infinite or empty text."""
+    return np.array(column.notna() & ~column.isin(["", np.inf, -np.inf]), bool)
 
 
 def is_continuous(values: pd.Series) -> bool:
