@@ -296,8 +296,9 @@ def _parse_block(
     digits, values = compute.ascii_trim(fields.take(at), ' "'), np.array([np.nan])
     with suppress(ValueError):
         values = digits.cast(pyarrow.float32()).to_numpy(zero_copy_only=False, writable=True)
-    pointed = digits.filter(compute.match_substring(digits, "."))
-    maybe_thousands = all(re.fullmatch(_GROUPED, text) for text in pointed[:100].to_pylist()) and len(pointed)
+    has_points = len(digits) and b"." in digits.buffers()[2].to_pybytes()
+    pointed = digits.filter(compute.match_substring(digits, "."))[:100].to_pylist() if has_points else []
+    maybe_thousands = pointed and all(re.fullmatch(_GROUPED, text) for text in pointed)
     if maybe_thousands or not np.isfinite(values).all():
         # The slow way reads decimal commas, and otherwise names the place.
         values = numbers(digits.to_pandas().set_axis(lines[at // width]), path, separator, counts=True)
