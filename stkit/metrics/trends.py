@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 from scipy.linalg import null_space
 from scipy.spatial.distance import cdist
+from tqdm.auto import tqdm
 
 from stkit._core.threads import one_blas_thread, spread
 
@@ -65,7 +66,7 @@ def _test(blocks: Sequence[Block], kernel: Kernel) -> tuple[np.ndarray, np.ndarr
         return squares, present.sum(axis=1)[panel], np.log(np.where(present, strengths, 1)).sum(axis=1)[panel]
 
     fits = []
-    for length in _LENGTHS:
+    for length in tqdm(_LENGTHS, "Trends", delay=1, leave=False, disable=None):
         parts = zip(*(_decorrelate(each, kernel, length) for each in blocks), strict=True)
         spectrum, basis, rates = (np.concatenate(part) for part in parts)
         variances = 1 + _RATIOS[:, None] * spectrum

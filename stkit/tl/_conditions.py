@@ -7,11 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys, pp
-from stkit._core.rows import group_sums
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust
 from stkit.metrics.replicates import count_test, share_test
-from stkit.tl._groups import groups_of, members
+from stkit.tl._groups import groups_of, members, pool
 from stkit.tl._testable import refuse_fitted
 
 _LEAST_SPOTS = 10  # of a group in a donor, for that donor to count
@@ -58,7 +57,8 @@ def compare_conditions(
     refuse_fitted(adata, counts)
     panels, spots["panel"] = _access.panels(adata)
     alike = spots.groupby(list(spots), observed=True, dropna=False)
-    sums, parts = group_sums(counts, alike.ngroup().to_numpy()), alike.size().reset_index(name="spots")
+    sums = pool(counts, np.arange(adata.n_obs), alike.ngroup().to_numpy())
+    parts = alike.size().reset_index(name="spots")
 
     tables = []
     for group in spots["group"].cat.categories:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from stkit import _access
 from stkit.errors import InputError
@@ -32,3 +33,9 @@ def members(labels: pd.Categorical, names: Any, groupby: str) -> list[int]:
     """The codes of one group or of several. Names are compared as text."""
     codes = {str(name): code for code, name in enumerate(labels.categories)}
     return [_access.lookup(codes, str(name), f"obs[{groupby!r}]") for name in as_list(names)]
+
+
+def pool(counts: sparse.csr_matrix, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The sums of those `rows` that have each label, with no copy of the counts."""
+    shape = labels.max() + 1, counts.shape[0]
+    return (sparse.csr_matrix((np.ones(len(rows), np.float32), (labels, rows)), shape) @ counts).toarray()

@@ -1,12 +1,13 @@
 """Areas, volumes and distances in true units."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from tqdm.auto import tqdm
 
 from stkit import _access, keys
 from stkit._core.threads import spread
@@ -43,8 +44,7 @@ def sizes(
     labels, rows = groups_of(adata, groupby), _access.slice_rows(adata, slice_key)
     xy = _micrometres(adata, um_per_unit, slice_key, spatial_key)
     heights = np.asarray(adata.obs.get(keys.SLICE_Z, np.full(adata.n_obs, np.nan)), float)
-    outlines = spread(lambda spots: regions.outlines(xy[spots], labels.codes[spots]), list(rows.values()))
-    areas = dict(zip(rows, outlines, strict=True))
+    areas = _in_each_slice(regions.outlines, rows, xy, labels.codes)
 
     table = []
     for specimen, names in _access.specimens(adata, slice_key).items():
@@ -81,9 +81,9 @@ def distance(
     labels, rows = groups_of(adata, groupby), _access.slice_rows(adata, slice_key)
     inside = np.isin(labels.codes, members(labels, to, groupby))
     xy = _micrometres(adata, um_per_unit, slice_key, spatial_key)
-    found = spread(lambda spots: regions.border_distance(xy[spots], inside[spots]), list(rows.values()))
     distances = np.empty(adata.n_obs)
-    distances[np.concatenate(list(rows.values()))] = np.concatenate(found)
+    for name, found in _in_each_slice(regions.border_distance, rows, xy, inside).items():
+        distances[rows[name]] = found
 
     borderless = [name for name, spots in rows.items() if np.isnan(distances[spots[0]])]
     if len(borderless) == len(rows):
@@ -105,3 +105,15 @@ def _micrometres(adata: AnnData, um_per_unit: float | None, slice_key: str, spat
             )
         xy[rows] *= unit
     return xy
+
+
+def _in_each_slice(work: Callable[..., Any], rows: dict[str, np.ndarray], *arrays: Any) -> dict[str, Any]:
+    """`work` on each slice's part of `arrays`, on all cores."""
+    with tqdm(desc="Measuring", total=len(rows), delay=1, leave=False, disable=None) as progress:
+
+        def one(spots: np.ndarray) -> Any:
+            result = work(*(array[spots] for array in arrays))
+            progress.update()
+            return result
+
+        return dict(zip(rows, spread(one, list(rows.values())), strict=True))

@@ -12,7 +12,7 @@ from stkit._core import points
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust
 from stkit.metrics.trends import Block, trend_test
-from stkit.tl._groups import as_list, groups_of
+from stkit.tl._groups import as_list, groups_of, pool
 from stkit.tl._testable import testable
 
 _TILES = 256  # of a slice, in which spots are pooled
@@ -50,10 +50,8 @@ def trends(
         for names in _access.specimens(adata, slice_key).values()
     ]
     if any(np.ptp(numbers[rows]) for slices in specimens for rows in slices):
-        xy, n_tiles = (
-            _access.positions(adata, spatial_key, slice_key),
-            np.clip(_ALL_TILES // len(kept), 32, _TILES),
-        )
+        xy = _access.positions(adata, spatial_key, slice_key)
+        n_tiles = np.clip(_ALL_TILES // len(kept), 32, _TILES)
         layouts, degree = [layout for slices in specimens for layout in _tiles(slices, xy, n_tiles)], _DEGREE
     else:
         heights = np.asarray(adata.obs.get(keys.SLICE_Z, np.zeros(adata.n_obs)), float)
@@ -61,16 +59,14 @@ def trends(
         degree = np.clip(max(map(len, specimens)) // 3, 1, _DEGREE)
     layouts = [layout for layout in layouts if layout[1].max() > 0 and np.ptp(numbers[layout[0]])]
     if not layouts:
-        raise InputError(
-            f"obs[{key!r}] does not vary within any specimen. For groups, use compare_conditions."
-        )
+        raise InputError(f"obs[{key!r}] does not vary within any specimen. Use compare_conditions.")
 
     quantiles = pd.Series(np.where(usable, numbers, np.nan)).rank(pct=True).to_numpy()
     typical_depth = depths[usable].sum() / sum(tile.max() + 1 for _, tile, _, _ in layouts)
     blocks = []
     for rows, tile, positions, siblings in layouts:
         mean, pooled_depths = points.averager(tile, depths[rows]), np.bincount(tile, depths[rows])
-        rates = _pool(counts, rows, tile) / pooled_depths[:, None]
+        rates = pool(counts, rows, tile) / pooled_depths[:, None]
         basis = mean @ np.polynomial.legendre.legvander(2 * quantiles[rows] - 1, degree)[:, 1:]
         genes = measured[np.unique(panel[rows])].all(axis=0)
         blocks.append(Block(rates, pooled_depths / typical_depth, basis, mean @ positions, genes, siblings))
@@ -153,12 +149,6 @@ def _series(slices: list[np.ndarray], heights: np.ndarray) -> Layout:
     return rows, tile, 2 * (len(slices) - 1) * z[:, None] / (np.ptp(z) or 1), 1
 
 
-def _pool(counts: sparse.csr_matrix, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The sums of those `rows` that have each label."""
-    shape = labels.max() + 1, counts.shape[0]
-    return (sparse.csr_matrix((np.ones(len(rows), np.float32), (labels, rows)), shape) @ counts).toarray()
-
-
 def _curves(
     counts: sparse.csr_matrix,
     depths: np.ndarray,
@@ -179,5 +169,5 @@ def _curves(
     by_panel = sparse.csr_matrix((depths[rows], (step, panel[rows])), (len(levels), len(measured)))
     exposure = by_panel @ measured
     with np.errstate(invalid="ignore", divide="ignore"):
-        smooth = blend @ _pool(counts, rows, step) / (blend @ exposure)
+        smooth = blend @ pool(counts, rows, step) / (blend @ exposure)
     return pd.DataFrame(np.where(exposure > 0, smooth, np.nan), levels)

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from anndata import AnnData
 
+import stkit
 from stkit import InputError, tl
 from stkit.metrics.regions import outlines, surface
 from stkit.registration.transform import rotation
@@ -140,3 +141,12 @@ def test_a_surface_is_closed_and_holds_the_volume(group):
     ball = 4 / 3 * np.pi * 700**3
     expected = ball if group == "ball" else np.pi * 1000**2 * 1760 - ball
     assert np.linalg.det(vertices[faces]).sum() / 6 == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.slow
+def test_heights_and_units_given_to_a_stack_are_used():
+    adata = stkit.datasets.layered_tissue(n_slices=2, n_spots=200, n_genes=60)
+    expected = tl.sizes(adata, "label")
+    adata.obs["um_per_unit"] = np.nan
+    tl.stack(adata, z=[0, 50], um_per_unit=2)
+    np.testing.assert_allclose(tl.sizes(adata, "label")["volume_mm3"], 20 * expected["volume_mm3"], rtol=0.05)
