@@ -19,7 +19,7 @@ from stkit.registration.transform import Transform
 ANOTHER_ANSWER = 0.12  # of the larger slice's width: about where an error stops being a small one
 # Stiffnesses, each with its log prior odds against no warp. The first suits DLPFC and the hypothalamus best.
 _STIFFNESSES = {4e3: 1.0, 500.0: -1.0}
-_SAME_OUTLINE = 0.03  # of the radius; BaristaSeq's sections, cut to one outline, are within half of that
+_SAME_OUTLINE = 0.03  # of the radius; BaristaSeq's sections, which were cut to one outline, are within it
 _FAINT_WARP = (
     4.0  # nats against bending out of coinciding outlines on a faint pattern: what coinciding is worth
 )

@@ -21,7 +21,10 @@ from stkit.transport.starts import solve_from_best
 
 CostName = Literal["kl", "gkl", "euclidean"]
 _TRUST = {"good": 1.0, "doubtful": 0.6, "no match": 0.0}
-_FINE_ARRAY = 50_000  # spots, above which an array's bins are too shallow to be matched one by one
+_FIXES_POSE = 0.2  # the least overlap from which a plan can fix a rigid pose
+_HYSTERESIS = 0.03  # of F, which another pose must gain to overturn the prior's choice on a symmetric tissue
+_TOLERANCE = 2e-3  # of F, for solves that start at a registered pose
+_FINE_ARRAY = 50_000  # bins, above which an array's bins are too shallow to be matched one by one
 _PRICED = 10_000  # entries of such a plan from which its objective is estimated
 
 
@@ -140,7 +143,7 @@ def align(
         solution = _solve_given_mass(problem, b.xy, registration, start)
     plan = solution.plan
     exact_a, exact_b = a.frame.apply(first.xy[a.rows]), b.frame.apply(second.xy[b.rows])  # not rounded
-    if plan.nnz > 2 and not transform.warps and problem.mass > 0.2:
+    if plan.nnz > 2 and not transform.warps and problem.mass > _FIXES_POSE:
         # The plan's partners are single spots, which place a rigid slice more finely than smoothed features do.
         mirror = transform.mirrored if settings.overlap is None else prior.mirror
         transform = _fit_to_plan(
@@ -197,7 +200,7 @@ def rematch(
         if settings.overlap is None:
             context = Context.of(joint_sites(a, b), (a.xy, b.xy), known)
             return _in_input_order(_solve_in_overlap(problem, cost, context).plan, a, b), transform
-        plan = _in_input_order(fgw.solve(problem, tolerance=2e-3).plan, a, b)
+        plan = _in_input_order(fgw.solve(problem, tolerance=_TOLERANCE).plan, a, b)
         return plan, transform if settings.warp else _fit_to_plan(
             plan, first.xy, second.xy, None, transform.scale
         )
@@ -285,7 +288,7 @@ def _solve_in_overlap(problem: Problem, cost: costs.Cost, context: Context) -> f
         return fgw.Solution(soft, True)
     # Context varies smoothly, so it never calls for far pairs.
     guided = replace(problem, cost=context.added_to(cost, problem.a, problem.b), known_local=problem.is_local)
-    return fgw.solve_within(guided, soft, tolerance=2e-3)
+    return fgw.solve_within(guided, soft, tolerance=_TOLERANCE)
 
 
 def _solve_given_mass(
@@ -314,7 +317,9 @@ def _solve_given_mass(
         for fit in (transform, *registration.rivals[:2])
         if np.isclose(fit.scale, transform.scale)
     ]
-    return solve_from_best(problem, poses, prior.mirror, hysteresis=0.03 if registration.ambiguous else 0.0)
+    return solve_from_best(
+        problem, poses, prior.mirror, hysteresis=_HYSTERESIS if registration.ambiguous else 0.0
+    )
 
 
 def _fit_to_plan(

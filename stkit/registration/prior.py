@@ -11,7 +11,7 @@ from stkit.registration.transform import Transform, procrustes, rotation
 SCALE_STEP = 1.2  # between the scales of a search; refinement covers the gaps
 
 _AS_MOUNTED = 4.0  # odds against a section mounted face down, and against one mounted at random: a judgement
-_UPRIGHT = 5.0  # degrees between sections mounted the same way up: the median over the heart and HER2 series
+_UPRIGHT = 5.0  # degrees between sections mounted the same way up: typical of the heart and HER2 series
 _OUTLINE_GAPS = (
     0.005,
     0.08,

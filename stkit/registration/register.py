@@ -20,7 +20,7 @@ Verdict = Literal["good", "doubtful", "no match"]
 _SIGNIFICANCE = 0.01  # for the surrogates' tail probability, and for the lead over another answer
 _LEAD = -special.ndtri(_SIGNIFICANCE)
 _ALIKE = (
-    0.5  # correlation of regions: real neighbours reach 0.65 to 0.98, and other patients' sections about 0.3
+    0.5  # correlation of regions: real neighbours reach 0.65 to 0.98, and other patients' mostly under 0.45
 )
 _MAX_STRAIN = 0.15  # of the overlap's radius: good real neighbours need up to 0.1, or 0.15 in a fly embryo
 _DISTINCTIVE = 2.0  # evidence: layers alone reach about that, and trust in the pattern rises from there

@@ -15,6 +15,8 @@ from stkit.registration.field import ON_GRID, Field, smoothing
 
 _PATCHES = 64  # taken as independent; fewer where one would have under eight sites
 _MODEL_ERROR = 0.02  # of a gain: pooling alone moves it by as much between equal poses
+_HIGHEST = 0.98  # correlation, which keeps the gain of exact copies finite
+_EMPTY_ROWS = 4  # imagined rows without correlation, which keep a small overlap from scoring by luck
 _REGIONS = 200  # at most, in the level at which correlation is read
 
 
@@ -89,9 +91,8 @@ class Target:
         ):
             per_site = np.float32(len(mass) / len(cover))
             # Detail cannot agree better than the regions do. An array's own barcode effects would, and only they.
-            ratios = _log_ratios(
-                *(side @ white for side in np.hsplit(detail, 2)), mass * per_site, correlation
-            )
+            under, own = (side @ white for side in np.hsplit(detail, 2))
+            ratios = _log_ratios(under, own, mass * per_site, correlation)
             gains = up @ gains + ratios * per_site
         return Prediction(places, cover, np.bincount(self.patches, gains * cover), correlation)
 
@@ -129,7 +130,7 @@ def _log_ratios(a: np.ndarray, b: np.ndarray, weights: np.ndarray, limit: float)
         return side / np.sqrt(shares @ side**2 + 1e-4)
 
     a, b = standardised(a), standardised(b)
-    shrinkage = 0.98 * weights.sum() / (weights.sum() + 4)  # as if four more rows had shown no correlation
+    shrinkage = _HIGHEST * weights.sum() / (weights.sum() + _EMPTY_ROWS)
     r = shrinkage * (shares @ (a * b)).clip(0, max(limit, 0))
     return ((a * b) @ (r / (1 - r**2)) - (a**2 + b**2) @ (r**2 / (1 - r**2)) / 2) - np.log1p(
         -(r**2)

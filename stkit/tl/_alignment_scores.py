@@ -1,7 +1,7 @@
 """Score alignments against labels."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,12 @@ def alignment_benchmark(
     All see one even sample of any slice above `max_spots`; `spots` counts both slices' samples. Only the first
     `max_pairs` are scored.
     """
-    given = parameters_of(adata, key)
-    inputs = Inputs(*(given.get(name) for name in ("cost", "use_rep", "layer", "spatial_key", "slice_key")))
-    options = (
-        given.get(name) for name in ("alpha", "cost", "use_rep", "overlap", "warp", "scale", "allow_mirror")
-    )
-    ours = check_settings(*options, rng)
+    given: dict[str, Any] = dict.fromkeys(["use_rep", "layer", "weights"]) | parameters_of(adata, key)
+    inputs = Inputs(**{field.name: given[field.name] for field in fields(Inputs)})
+    options = {
+        name: given[name] for name in ("alpha", "cost", "use_rep", "overlap", "warp", "scale", "allow_mirror")
+    }
+    ours = check_settings(**options, rng=rng)
     variants = {
         name: replace(ours, alpha=alpha, overlap=1.0, warp=False) for name, alpha in _FULL_OVERLAP.items()
     }
@@ -73,7 +73,7 @@ def alignment_benchmark(
     chosen = list(_labelled_pairs(adata, label_key, key))[:max_pairs]
     for a, b, *sides, xy, labels in tqdm(chosen, "Benchmarking", delay=0.5, disable=None, leave=False):
         in_a, in_b = (own[_even_sample(xy[own], max_spots, random)] for own in sides)
-        slices = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (given.get("weights"),) * 2)
+        slices = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (given["weights"],) * 2)
         as_given = points.kernel(xy[in_b], xy[in_a], np.inf, 1) / len(in_a), Transform.similarity()
         results = [as_given, *pair.rematch(*slices, moves[a, b], list(variants.values()))]
         for method, (plan, move) in zip(["as given", *variants], results, strict=True):

@@ -8,7 +8,8 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.tl._align import ensure_aligned, output_key, transforms
+from stkit.tl._align import ensure_aligned, transforms
+from stkit.tl._align_output import output_key
 
 logger = logging.getLogger(__name__)
 
