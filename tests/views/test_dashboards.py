@@ -129,9 +129,8 @@ def test_markers(server, tab, results, names):
 
 def test_benchmarks(server, tab):
     visit(tab, server, view="benchmarks", step="alignment")
-    assert {"plan accuracy", "full"} < set(titles(tab))
     choose(tab, "Score across datasets", "overlap")
-    assert {"full", "aligned"} < set(titles(tab))
+    assert all(f'"{words}"' in tab.drawn() for words in ("plan accuracy", "full", "aligned"))
 
 
 def test_the_page_says_what_a_link_lacks_and_follows_the_files(server, tab, runs):

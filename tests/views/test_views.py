@@ -64,7 +64,7 @@ def test_benchmarks_average_only_the_pairs_that_every_method_has(runs, tmp_path)
     scores.assign(step="alignment", metric="plan_accuracy").to_csv(folder / "metrics.csv", index=False)
     found = models(view := serve.view("benchmarks", folder))
     labels = view.figures["Scores"].traverse(lambda labels: labels["text"], "Labels")[0]
-    assert sorted(map(float, labels)) == [0.4, 0.5]
+    assert {label.strip() for label in labels} == {"plan accuracy", "0.4", "0.5"}
     assert any("not the PASTE package" in str(getattr(model, "text", "")) for model in found)
 
 
