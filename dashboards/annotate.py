@@ -52,9 +52,8 @@ class Annotate(Tissue):
             self.markers,
             width=480,
         )
-        maps.sizing_mode = "stretch_width"
         self.show_edits()
-        return [controls, pn.Row(maps, tools), words("Edits, newest first", "heading"), self.history]
+        return [controls, pn.FlexBox(maps, tools), words("Edits, newest first", "heading"), self.history]
 
     def draw_maps(self, names: list[str]) -> Any:
         pane = super().draw_maps(names)

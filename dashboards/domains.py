@@ -25,6 +25,7 @@ class Domains(Tissue):
         self.lasso = self.control("lasso", pn.widgets.TextInput(value=""), _is_polygon)
         controls, maps = self.tissue(list(self.results.colorings), most=6)
         self.advice, self.repainted = words(), hv.streams.Counter()
+        self.advice.param.update(sizing_mode=None, width=400)  # or the maps would take the whole row
         clear = self.button("Clear the lasso", lambda: self.lasso.param.update(value=""))
         clear.param.update(visible=self.lasso.rx() != "", align="start")
         self.watch(self.recolor, "lasso")

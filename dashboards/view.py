@@ -11,7 +11,7 @@ from typing import Any
 
 import panel as pn
 
-from stkit import pl
+from stkit import keys, pl
 from stkit.errors import InputError
 
 from .parts import plot_pane, rewrite, settled, words
@@ -194,7 +194,7 @@ class View(pn.viewable.Viewer):
     def column(self, title: str) -> str:
         """The column of `obs` under a title. With no edit, or none any more, edited domains are the run's."""
         colorings = self.results.colorings
-        return colorings.get(title) or next(iter(colorings.values()))
+        return colorings.get(title) or colorings.get("Domain", keys.SLICE)
 
     def watch(self, update: Callable[[], Any], *keys: str) -> None:
         """Call `update` whenever one of these controls changes."""

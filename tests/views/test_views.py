@@ -103,7 +103,9 @@ def test_cut_split_merge_and_undo(annotate):
 
 def test_the_markers_of_a_chosen_group_are_those_of_the_full_test(annotate):
     annotate.groups.value = ["1"]
-    full = tl.markers(annotate.adata, "domain", groups=["1"]).query("p_adjusted < 0.05 and log2_fold_change > 0")
+    full = tl.markers(annotate.adata, "domain", groups=["1"]).query(
+        "p_adjusted < 0.05 and log2_fold_change > 0"
+    )
     assert len(full)
     assert list(annotate.markers.frame["gene"]) == list(full["gene"])
 
