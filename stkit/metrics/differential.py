@@ -14,12 +14,10 @@ _BLOCK = 2**25  # entries that one thread sorts at a time
 class Sums(NamedTuple):
     """Sums over the spots that measured each gene, as groups × genes or as one row of that.
 
-    v is a spot's normalised count. Its weight w is the root of its depth: counting noise alone would call
-    for the depth itself, and differences between spots for equal weights.
+    v is a spot's normalised count, and its weight w is its depth.
     """
 
     spots: np.ndarray
-    filled: np.ndarray  # spots with any count
     w: np.ndarray
     w2: np.ndarray
     ranks: np.ndarray
@@ -53,7 +51,7 @@ def summarize(
     )
     n_labels, n_genes = labels.max() + 1, counts.shape[1]
     stored, smallest = survey(*matrix, n_genes)
-    weights = np.where(smallest > 0, factors, np.inf) ** -0.5
+    weights = 1 / np.where(smallest > 0, factors, np.inf)
 
     def total(values: np.ndarray) -> np.ndarray:
         by_panel = np.zeros((n_labels, len(measured)))
@@ -74,8 +72,7 @@ def summarize(
     n_blocks = 2 * (1 + counts.nnz // (2 * _BLOCK))
     block = np.cumsum(stored) * n_blocks // (counts.nnz + 1)
     spread(rank, [np.flatnonzero(block == number) for number in np.unique(block)])
-    of_weights = map(total, (weights > 0, weights, weights**2))
-    return Sums(spots, *of_weights, *ranks.T, *np.moveaxis(moments, 2, 0)), ties
+    return Sums(spots, total(weights), total(weights**2), *ranks.T, *np.moveaxis(moments, 2, 0)), ties
 
 
 @jit()
@@ -150,7 +147,7 @@ def rank_sum_test(inside: Sums, outside: Sums, ties: np.ndarray) -> tuple[np.nda
 
 
 def mean_test(inside: Sums, outside: Sums) -> np.ndarray:
-    """Two-sided p-values of a quasi-Poisson likelihood ratio test that the weighted means are equal.
+    """Two-sided p-values of a quasi-Poisson likelihood ratio test of equal means, with depth offsets.
 
     Depth moves a spot's rank, but not the mean. It does move the variance, which lies between that of pure
     counting noise (inverse to depth) and a constant. The test takes whichever is less favourable.
@@ -158,9 +155,10 @@ def mean_test(inside: Sums, outside: Sums) -> np.ndarray:
     both, sides = Sums(*np.add(inside, outside)), (inside, outside)
     mean = both.w_v / both.w
     residuals = both.w2_v2 - 2 * mean * both.w2_v + mean**2 * both.w2
+    scale = 1 / inside.w + 1 / outside.w
+    counting = residuals / both.w * scale
     constant = residuals / both.w2 * sum(side.w2 / side.w**2 for side in sides)
-    counting = residuals / both.filled * sum(side.filled / side.w**2 for side in sides)
-    dispersion = np.maximum(constant, counting) / (mean * (1 / inside.w + 1 / outside.w))
+    dispersion = np.maximum(counting, constant) / (mean * scale)
     deviance = 2 * sum(special.kl_div(side.w_v, mean * side.w) for side in sides)
     return np.nan_to_num(special.erfc(np.sqrt(deviance / dispersion / 2)), nan=1)
 
