@@ -33,7 +33,7 @@ class Settings:
     drop_rates: tuple[float, float] = (0.2, 0.7)
     contrastive_weight: float = 1.0
     temperature: float = 0.6
-    spatial_weight: float = 5.0
+    spatial_weight: float = 0.0  # it gains nothing on smoothed inputs
     spatial_distances: bool = True
     triplet_weight: float = 3.0
     reconstruction_weight: float = 3.0

@@ -61,7 +61,7 @@ def project(
     averaged = is_continuous(column[known])
     codes, names = pd.factorize(column.where(known).iloc[units.first_spots], sort=True)
     z = averager(units.of_spot).astype(z.dtype) @ z
-    targets = np.float32(z / max(np.sqrt(z.var(axis=0).sum()), 1e-20))
+    targets = (z / max(np.sqrt(z.var(axis=0).sum()), 1e-20)).astype(np.float32)
     if not averaged:  # the directions that tell labels apart are kept, however faint
         targets = np.c_[targets, np.float32(5) * (codes[:, None] == np.arange(min(len(names), 100)))]
     fitted = Reference(reference_counts, units.xy, units.slices, targets)

@@ -20,7 +20,7 @@ ABLATIONS = {
     "No training (default)": {},
     "Trained": {"steps": 150},
     "No contrastive term": {"contrastive_weight": 0},
-    "No spatial term": {"spatial_weight": 0},
+    "With the spatial term": {"spatial_weight": 5},
     "No triplets": {"triplet_weight": 0},
     "No reconstruction": {"reconstruction_weight": 0},
 }
@@ -65,7 +65,7 @@ def ablation(_, seeds=SEEDS):
 
 
 def paper(_):
-    """ARI as the authors' figure was taken, by scikit-learn's tied mixture, and by that mixture started at the layers."""
+    """ARI by scikit-learn's tied mixture, as the authors' figure was taken, and by one started at the layers."""
     adata = cases.sections(DATA, "dlpfc/15167[45].h5ad")
     labels = adata.obs["label"].cat.codes.to_numpy()
     known = labels >= 0

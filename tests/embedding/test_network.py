@@ -93,7 +93,7 @@ def test_training_repeats_on_any_number_of_threads_and_keeps_global_state(torch)
         {"communities": "expression"},
         {"communities": "embedding", "first_stage_steps": 5},
         {"contrastive_weight": 0},
-        {"spatial_weight": 0},
+        {"spatial_weight": 5},
         {"triplet_weight": 0},
         {"reconstruction_weight": 0},
     ],
