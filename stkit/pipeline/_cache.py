@@ -24,7 +24,6 @@ _LIBRARIES = (
     "numba",
     "numpy",
     "pandas",
-    "scikit-learn",
     "scipy",
     "torch",
     "torch-geometric",
