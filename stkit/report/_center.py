@@ -1,6 +1,7 @@
 """The centre, into which a specimen's slices were merged."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,13 @@ from stkit.report._parts import Concern, Items, heading, listed, section
 _HELD_OUT = "Held-out counts are a random half, which the merge never saw."
 
 
+def _records(results: Results) -> list[dict[str, Any]]:
+    record = results.center.uns[keys.UNS]
+    return list(record["centers"].values()) if "centers" in record else [record["center"]]
+
+
 def _merging(results: Results) -> str:
-    templates, record = results.centers, results.center.uns[keys.UNS]
-    slices = pd.concat(own["slices"] for own in (record.get("centers") or {"": record["center"]}).values())
+    templates, slices = results.centers, pd.concat(record["slices"] for record in _records(results))
     but = f" (not {listed(slices['slice'][~slices['merged']])})" * (not slices["merged"].all())
     centres = "a centre" if len(templates) == 1 else f"{len(templates)} centres"
     return (
@@ -35,6 +40,8 @@ def findings(results: Results) -> Items:
 def methods(results: Results) -> Items:
     yield f"In all, {_merging(results)}, after Zeira et al. (2022): a weighted mean of the matched counts,"
     yield f"fitted together with {results.center.obsm[keys.NMF].shape[1]} non-negative factors."
+    if any(record.get("pooled") for record in _records(results)):
+        yield "Very large slices were fitted as pools, on their most variable genes, and matched by position."
     if keys.CENTER_CLUSTER in results.center.obs:
         yield "The factors' weights were clustered by k-means."
 

@@ -75,7 +75,7 @@ def _embedding_methods(results: Results, made: dict[str, Any]) -> Items:
         yield f"They were reduced to principal components{averaged}."
         batches = _access.donors(results.adata) if batch == keys.DONOR else results.adata.obs.get(batch, ())
         if pd.Series(batches).nunique() > 1:
-            yield f"Each {batch} was moved by an affine map towards its mutual nearest neighbours in the others."
+            yield f"Each {batch}'s components were moved affinely towards mutual nearest neighbours in the others."
         if made["used_alignment"]:
             yield "Spots were also averaged with their partners in the pairs that aligned well."
     if steps := made["steps"]:
