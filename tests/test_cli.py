@@ -70,7 +70,7 @@ def test_bad_input_ends_with_one_message(tmp_path, monkeypatch, capsys, argument
         "empty": 0 * side.X,
         "logged": stkit.pp.log_normalize(side.X),
     }.items():
-        stkit.io.save(type(side)(values, obs=side.obs, obsm=dict(side.obsm)), f"{name}.h5ad")
+        stkit.io.save(type(side)(values, obs=side.obs, var=side.var, obsm=dict(side.obsm)), f"{name}.h5ad")
     assert main(["run", "--out", "out", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
