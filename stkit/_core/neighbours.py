@@ -6,6 +6,8 @@ from scipy import sparse
 from stkit._core.points import nearest
 from stkit._core.threads import blocks, one_blas_thread, spread
 
+_GROUP = 16
+
 
 # scikit-learn's search takes 1.5 s to import, and breaks ties differently with the number of threads.
 @one_blas_thread
@@ -26,13 +28,27 @@ def most_alike(
         np.subtract(half_norms, costs, out=costs)
         if queries is None:
             np.fill_diagonal(costs[:, part], np.inf)
-        rows = np.argpartition(costs, k - 1)[:, :k]
+        rows = _smallest(costs, k)
         distances = np.linalg.norm(targets[part, None] - points[rows], axis=2)
         order = np.argsort(distances)
         return np.take_along_axis(distances, order, 1), np.take_along_axis(rows, order, 1)
 
     distances, rows = zip(*spread(search, blocks(len(targets), 1 + 2**20 // len(points))), strict=True)
     return np.vstack(distances), np.vstack(rows)
+
+
+def _smallest(costs: np.ndarray, k: int) -> np.ndarray:
+    """Columns of each row's `k` least. They lie in the `k` groups of columns with the least minima, or in no group."""
+    n_rows, n_groups = len(costs), costs.shape[1] // _GROUP
+    if n_groups < 4 * k:
+        return np.argpartition(costs, k - 1)[:, :k]
+    minima = costs[:, : _GROUP * n_groups].reshape(n_rows, _GROUP, n_groups).min(axis=1)
+    grouped = np.argpartition(minima, k - 1)[:, :k, None] + n_groups * np.arange(_GROUP)
+    rest = np.tile(np.arange(_GROUP * n_groups, costs.shape[1]), (n_rows, 1))
+    candidates = np.c_[grouped.reshape(n_rows, -1), rest]
+    return np.take_along_axis(
+        candidates, np.argpartition(np.take_along_axis(costs, candidates, 1), k - 1)[:, :k], 1
+    )
 
 
 def links(neighbours: np.ndarray, weights: np.ndarray | float, n_columns: int) -> sparse.csr_matrix:

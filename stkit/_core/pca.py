@@ -24,6 +24,7 @@ def principal_axes(
 
     axes = rng.standard_normal((x.shape[1], min(k + _OVERSAMPLING, *x.shape)), np.float32)
     for _ in range(_POWER_ITERATIONS):
-        scores = np.linalg.qr(residuals(x @ axes))[0]
-        axes = np.linalg.svd(x.T @ residuals(scores), full_matrices=False)[0]
-    return axes[:, :k]
+        axes = np.linalg.qr(x.T @ residuals(residuals(x @ axes)))[0]  # twice, to remove what rounding left
+    scores = residuals(x @ axes).astype(float)
+    rotation = np.linalg.eigh(scores.T @ scores)[1][:, ::-1]
+    return axes @ rotation[:, :k].astype(axes.dtype)

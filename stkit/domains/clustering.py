@@ -1,11 +1,12 @@
 """Single clusterings of an embedding: a shared-covariance Gaussian mixture, Leiden and Louvain."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from stkit._core.sampling import sample
 from stkit.embedding.graph import GRAPH_SPOTS, communities, fuzzy_graph, place
 
-_FITTED_SPOTS = 2500
+_FITTED_SPOTS = 2000
 _RIDGE = 0.01  # on the covariance, as a share of the mean variance
 
 
@@ -15,9 +16,11 @@ def fit_mixture(
 ) -> tuple[np.ndarray, float]:
     """Labels under Gaussians with one shared covariance (mclust's EEE), and the fit's mean log-likelihood.
 
-    The fit runs k-means on a sample of the centred `z`, and then `rounds` of EM.
+    The fit runs k-means on a sample of `z`, and then `rounds` of EM.
     """
     points = z[sample(len(z), max(_FITTED_SPOTS, n_clusters), rng)]
+    centre = points.mean(axis=0)
+    points -= centre
     columns, n = np.ascontiguousarray(points.T), len(points)
     means = points[sample(n, n_clusters, rng)]
     for _ in range(6):
@@ -30,7 +33,7 @@ def fit_mixture(
         sizes = members.sum(axis=1, keepdims=True) + 1e-3
         means = members @ points / sizes
         covariance = scatter - means.T @ (means * sizes / n)
-        slopes = np.linalg.solve(covariance, means.T).T
+        slopes = lapack.sposv(covariance, means.T)[1].T  # a tenth of np.linalg.solve's overhead
         offsets = np.log(sizes / n) - (slopes * means).sum(axis=1, keepdims=True) / 2
         scores = slopes @ columns + offsets
         top = scores.max(axis=0)
@@ -39,7 +42,7 @@ def fit_mixture(
         members /= totals
     shared_terms = np.linalg.slogdet(covariance)[1] + np.linalg.solve(covariance, scatter).trace()
     likelihood = (top + np.log(totals)).mean() - shared_terms / 2
-    return (z @ slopes.T + offsets.T).argmax(axis=1), float(likelihood)
+    return (z @ slopes.T + (offsets.T - slopes @ centre)).argmax(axis=1), float(likelihood)
 
 
 def mixture_clusters(

@@ -1,24 +1,50 @@
 """Domains as the consensus of many quick clusterings (evidence accumulation; Fred and Jain 2005)."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
+from tqdm.auto import tqdm
 
-from stkit._core.neighbours import spatial_graph
+from stkit._core.neighbours import links, spatial_graph
 from stkit._core.pca import principal_axes
 from stkit._core.points import averager
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread, spread
 from stkit.domains.clustering import fit_mixture
-from stkit.domains.tree import Tree, one_hot
-from stkit.embedding.smoothing import centre_groups, diffusion_steps, is_spatial, pool, slice_numbers, smooth
+from stkit.domains.tree import Tree
+from stkit.embedding.smoothing import (
+    centre_groups,
+    is_spatial,
+    neighbourhood_sizes,
+    pool,
+    slice_numbers,
+    smooth,
+)
 
 LEAVES = 128
-_CLUSTERINGS = 64
-_CLUSTERS = 3, 20
-_COMPONENTS = 10, 24
-_LANDMARKS = 2000
-_TOGETHER = 0.2
+_CLUSTERINGS = 160
+_CLUSTERS = 2.5, 20  # in a clustering
+_COMPONENTS = 6, 32  # that it sees
+_JITTER = 0.3  # spread of the log weights that it gives them
+_WHITENING = 0.5  # highest power of their spread that it divides them by
+_SPHERICAL = 0.3  # share of clusterings that see directions rather than lengths
+_EM_ROUNDS = 12
+_BROAD = 25  # spots averaged to find the axes of broad patterns
+_PROFILE_RANK = 48
+_LANDMARKS = 2500
+_SIMILARITY = 0.72  # groups that are more alike stay one domain, unless a number is given
+
+
+@dataclass(frozen=True)
+class Regional:
+    """A representation after pooling and smoothing."""
+
+    z: np.ndarray  # a row for each pool
+    broad: np.ndarray  # the same, smoothed further
+    pools: np.ndarray  # of each spot
+    is_spatial: bool
 
 
 def find_domains(
@@ -29,63 +55,98 @@ def find_domains(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Each spot's domain, as `stkit.tl.domains` finds it by default."""
-    return fit_tree(*regional(z, xy, slices), rng).cut(n_domains)
+    return fit_tree(regional(z, xy, slices), rng).cut(n_domains)
 
 
 @one_blas_thread
-def regional(
-    z: np.ndarray, xy: np.ndarray | None, slices: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """`z` pooled and smoothed as far as it needs, each spot's pool, and whether `z` varies in space."""
+def regional(z: np.ndarray, xy: np.ndarray | None, slices: list[np.ndarray]) -> Regional:
+    """Pool and smooth `z` as far as it needs, which is not at all if it is smooth or has no positions."""
     if xy is None:
-        return (z - z.mean(axis=0)).astype(np.float32), np.arange(len(z), dtype=np.int32), True
+        z = (z - z.mean(axis=0)).astype(np.float32)
+        return Regional(z, z, np.arange(len(z), dtype=np.int32), True)
     pools = pool(xy, slices)
     z = averager(pools.of_spot).astype(z.dtype) @ z
-    z = (z - z.mean(axis=0)).astype(np.float32)
+    z = (z - z.mean(axis=0, dtype=float)).astype(np.float32)
     graph, numbers = spatial_graph(pools.xy, pools.slices), slice_numbers(pools.slices)
     if not is_spatial(centre_groups(z, numbers), graph, z.shape[1]):
-        return z, pools.of_spot, False
-    steps = diffusion_steps(z, graph, pools.slices)
-    return smooth(z, graph, steps[numbers], np.bincount(pools.of_spot)), pools.of_spot, True
+        return Regional(z, z, pools.of_spot, False)
+    sizes = neighbourhood_sizes(z, graph, pools.slices)
+    z = smooth(z, graph, sizes[numbers], np.bincount(pools.of_spot))
+    return Regional(z, smooth(z, graph, _BROAD), pools.of_spot, True)
 
 
 @one_blas_thread
-def fit_tree(
-    z: np.ndarray, pools: np.ndarray, spatial: bool, rng: np.random.Generator, n_leaves: int = LEAVES
-) -> Tree:
-    """Link the rows of `z` by how often they fall into the same cluster."""
-    votes = _votes(z, rng)
-    clusters, landmarks = one_hot(votes), sample(len(z), max(_LANDMARKS, n_leaves), rng)
-    drawn = clusters[landmarks].toarray()
-    apart = 1 - drawn @ drawn.T / votes.shape[1]
-    if not apart.any():
-        return Tree(pools, np.zeros(len(z), int), np.zeros((1, 1), int), votes, 1, spatial)
-    merges = hierarchy.linkage(squareform(apart), "average")
-    n_leaves = min(n_leaves, 1 + (merges[:, 2] > 0).sum())
-    cuts = _cuts(merges, n_leaves)
-    leaves = (clusters @ (averager(cuts[-1]) @ drawn).T.astype(np.float32)).argmax(axis=1)
-    leaves[landmarks] = cuts[-1]
-    firsts = np.unique(cuts[-1], return_index=True)[1]
-    n_automatic = 1 + int((merges[:, 2] > 1 - _TOGETHER).sum()) if spatial else 1
-    return Tree(pools, leaves, cuts[:, firsts], votes, n_automatic, spatial)
+def fit_tree(data: Regional, rng: np.random.Generator, n_leaves: int = LEAVES) -> Tree:
+    """Link a sample of pools by their profiles, with average linkage, and pass all pools down that tree."""
+    profiles = _profiles(_clusterings(data, rng), rng)
+    landmarks = profiles[sample(len(profiles), max(_LANDMARKS, n_leaves), rng)]
+    leaves, parents, similarities = _descend(profiles, landmarks, n_leaves)
+    n_automatic = 1 + int((similarities < _SIMILARITY).sum()) if data.is_spatial else 1
+    return Tree(data.pools, leaves, parents, profiles, n_automatic, data.is_spatial)
 
 
-def _cuts(merges: np.ndarray, n_leaves: int) -> np.ndarray:
-    merges = merges.copy()
-    merges[:, 2] = np.arange(len(merges))
-    return np.array([hierarchy.fcluster(merges, n + 1, "maxclust") - 1 for n in range(n_leaves)], np.int16)
+def _clusterings(data: Regional, rng: np.random.Generator) -> np.ndarray:
+    """Pools × clusterings: labels from mixtures that differ in their axes, weights and number of clusters."""
+    rows = sample(len(data.z), 20_000, rng)
+    bases = [data.z @ principal_axes(z[rows], None, _COMPONENTS[1], rng) for z in (data.z, data.broad)]
+    bases = [(z, z.std(axis=0) + 1e-3 * z.std() + 1e-20) for z in bases]
+    numbers = np.geomspace(*_CLUSTERS, _CLUSTERINGS).round().astype(int)
+    seeds = rng.integers(2**63, size=_CLUSTERINGS)
+
+    def cluster(number: int) -> np.ndarray:
+        own = np.random.default_rng(seeds[number])
+        z, spreads = bases[number % 2]
+        weights = own.lognormal(0, _JITTER, len(spreads)) / spreads ** own.uniform(0, _WHITENING)
+        kept = slice(own.integers(*_COMPONENTS, endpoint=True))
+        z = z[:, kept] * weights[kept].astype(np.float32)
+        if own.random() < _SPHERICAL:
+            lengths = np.sqrt(np.einsum("ij,ij->i", z, z))[:, None]
+            z /= lengths + 0.2 * lengths.mean() + 1e-20
+        labels = fit_mixture(z, numbers[number], _EM_ROUNDS, own)[0]
+        progress.update()
+        return labels.astype(np.uint8)
+
+    with tqdm(desc="Clustering", total=_CLUSTERINGS, leave=False, disable=None) as progress:
+        return np.column_stack(spread(cluster, range(_CLUSTERINGS)))
 
 
-def _votes(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    z = z - z.mean(axis=0)
-    z = z @ principal_axes(z[sample(len(z), 20_000, rng)], None, 32, rng)
+def _profiles(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each pool's row of the co-association matrix, in that matrix's leading eigenvectors, at unit length."""
+    ends = np.cumsum(labels.max(axis=0).astype(np.int32) + 1, dtype=np.int32)
+    members = links(labels + np.r_[np.int32(0), ends[:-1]], 1, ends[-1])
+    drawn = members[sample(len(labels), 2 * _LANDMARKS, rng)].toarray()
+    axes = principal_axes(drawn, np.zeros((len(drawn), 0), np.float32), _PROFILE_RANK, rng)
+    profiles = members @ (axes * np.linalg.norm(drawn @ axes, axis=0))
+    return profiles / np.linalg.norm(profiles, axis=1, keepdims=True)
 
-    def vote(task: tuple[int, np.random.Generator]) -> np.ndarray:
-        n_clusters, rng = task
-        leading = z[:, : rng.integers(*_COMPONENTS)]
-        weights = rng.lognormal(0, 0.3, leading.shape[1]).astype(np.float32)
-        return fit_mixture(leading * weights, n_clusters, 15, rng)[0].astype(np.uint8)
 
-    numbers = np.linspace(*_CLUSTERS, _CLUSTERINGS).round().astype(int)
-    seeds = map(np.random.default_rng, rng.integers(2**63, size=_CLUSTERINGS))
-    return np.column_stack(spread(vote, list(zip(numbers, seeds, strict=True))))
+def _descend(
+    profiles: np.ndarray, landmarks: np.ndarray, n_leaves: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pool's leaf, each leaf's parent, and the similarity across each split.
+
+    At each split of the landmarks' tree, from the root down, a pool takes the side that it is more like.
+    """
+    distances = np.maximum(1 - squareform(landmarks @ landmarks.T, checks=False), 0)
+    merges = hierarchy.linkage(distances, "average") if len(landmarks) > 1 else np.zeros((0, 4))
+    sums = list(np.c_[landmarks, np.ones(len(landmarks))])
+    for left, right in merges[:, :2].astype(int):
+        sums.append(sums[left] + sums[right])
+    means = np.array([total[:-1] / total[-1] for total in sums], np.float32)
+
+    leaves, parents, similarities = np.zeros(len(profiles), np.int32), [0], []
+    leaf_of = {len(means) - 1: 0}
+    for node, (left, right, distance, _) in reversed(list(enumerate(merges, len(landmarks)))):
+        if len(parents) == n_leaves or distance < 1e-5:
+            break
+        if node not in leaf_of:
+            continue
+        leaf, left, right = leaf_of[node], int(left), int(right)
+        rows = np.flatnonzero(leaves == leaf)
+        goes_right = profiles[rows] @ (means[right] - means[left]) > 0
+        leaf_of[right if goes_right.all() else left] = leaf
+        if goes_right.any() and not goes_right.all():
+            leaves[rows[goes_right]] = leaf_of[right] = len(parents)
+            parents.append(leaf)
+            similarities.append(1 - distance)
+    return leaves, np.array(parents), np.array(similarities)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from stkit._core.neighbours import links
-
 
 @dataclass(frozen=True)
 class Tree:
-    """Nested domains. Spots belong to pools, pools to leaves, and leaves to one domain of every cut."""
+    """Nested domains. Spots belong to pools, and pools to leaves, which are numbered in the order of splitting."""
 
     pools: np.ndarray  # of each spot
     leaves: np.ndarray  # of each pool
-    cuts: np.ndarray  # row k has each leaf's domain when there are k + 1 domains
-    votes: np.ndarray  # pools × clusterings: the labels whose consensus this is
+    parents: np.ndarray  # of each leaf: the earlier one that it was split from
+    profiles: (
+        np.ndarray
+    )  # unit rows, whose product says how far two pools were clustered with the same others
     n_automatic: int
     is_spatial: bool  # False if neighbours are no more alike than by chance
 
@@ -28,29 +28,23 @@ class Tree:
     def split(self, spots: np.ndarray, into: int = 2) -> np.ndarray:
         """Labels, from the largest, for the spots of a mask, by the first cut that parts them `into` groups."""
         leaves = self.leaves[self.pools[spots]]
-        present = np.flatnonzero(np.bincount(leaves))
-        cut = next((cut for cut in self.cuts if len(set(cut[present])) >= into), self.cuts[-1])
-        return by_size(cut[leaves])
+        present, domains = np.flatnonzero(np.bincount(leaves)), np.arange(len(self.parents))
+        for leaf in range(len(self.parents) - 1, 0, -1):
+            if len(np.unique(domains[present])) <= into:
+                break
+            domains[domains == leaf] = self.parents[leaf]
+        return by_size(domains[leaves])
 
     def confidence(self, labels: np.ndarray) -> np.ndarray:
-        """From 0 to 1, how much more often each spot was clustered with its own domain than with the next."""
+        """From 0 to 1, each spot's mean similarity to the spots of its own domain, less that to the next domain."""
         labels = by_size(labels)
         if not labels.any():
             return np.ones(len(labels), np.float32)
-        members = sparse.csr_matrix(
-            (1 / np.bincount(labels)[labels], (labels, self.pools)), (labels.max() + 1, len(self.votes))
-        )
-        clusters = one_hot(self.votes)
-        affinity = clusters @ (members @ clusters).toarray().T.astype(np.float32)
-        second, first = np.sort(affinity, axis=1)[:, -2:].T
-        own = affinity[self.pools, labels]
-        return np.maximum(own - second[self.pools], 0) / (first[self.pools] + 1e-30)
-
-
-def one_hot(votes: np.ndarray) -> sparse.csr_matrix:
-    """Pools × the clusters of all clusterings. The product of two rows counts the clusters that they share."""
-    ends = np.cumsum(votes.max(axis=0).astype(np.int32) + 1, dtype=np.int32)
-    return links(votes + np.r_[np.int32(0), ends[:-1]], 1, ends[-1])
+        shares = (1 / np.bincount(labels)).astype(np.float32)[labels]
+        means = sparse.csr_matrix((shares, (labels, self.pools)), (labels.max() + 1, len(self.leaves)))
+        similarity = self.profiles @ (means @ self.profiles).T
+        second = np.sort(similarity, axis=1)[:, -2]
+        return np.clip(similarity[self.pools, labels] - second[self.pools], 0, 1)
 
 
 def by_size(labels: np.ndarray) -> np.ndarray:
@@ -64,7 +58,5 @@ def stored(record: Mapping[str, Any], obsm: Mapping[str, Any]) -> Tree | None:
     tree = record.get("tree")
     if tree is None or tree["pools_key"] not in obsm:
         return None
-    pools = np.asarray(obsm[tree["pools_key"]])[:, 0]
-    return Tree(
-        pools, tree["leaves"], tree["cuts"], tree["votes"], int(tree["n_automatic"]), bool(tree["is_spatial"])
-    )
+    arrays = np.asarray(obsm[tree["pools_key"]])[:, 0], tree["leaves"], tree["parents"], tree["profiles"]
+    return Tree(*arrays, int(tree["n_automatic"]), bool(tree["is_spatial"]))

@@ -11,16 +11,18 @@ from stkit._core.pca import principal_axes
 from stkit._core.points import averager
 from stkit._core.rows import log_normalize, row_sums, scale_rows, with_data
 from stkit._core.sampling import sample
-from stkit._core.threads import spread
+from stkit._core.threads import blocks, spread
 from stkit.embedding.graph import GRAPH_SPOTS, mutual_neighbours
 from stkit.embedding.settings import Settings
-from stkit.embedding.smoothing import centre_groups, diffusion_steps, is_spatial, slice_numbers, smooth
+from stkit.embedding.smoothing import centre_groups, is_spatial, neighbourhood_sizes, slice_numbers, smooth
 
-_NEIGHBOURS_A_STEP = 3  # spots that a step of diffusion adds to the neighbourhood that is averaged twice
 _TESTED_GENES = 100
+_PCA_SPOTS = 20_000
 _PARTNER_WEIGHT = 0.3  # of a spot's aligned partners, against its own
-_MATCHED = 1000  # spots of a batch that are matched with as many from the others
+_ROUNDS = 3
+_MATCHED = 600  # spots of a batch that are matched with as many from the others
 _RIDGE = 0.3  # on a batch's linear map, as a share of the mean variance
+_PRIOR_PAIRS = 400  # matches' worth of further ridge, which keeps small batches from being reshaped
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Inputs:
     guide: np.ndarray  # a few dense columns, in which the first mutual neighbours are found
     xy: np.ndarray
     slices: list[np.ndarray]
-    donors: np.ndarray  # the number of each spot's donor
     usable: np.ndarray  # spots with enough genes to take part in the fit
     genes: np.ndarray
+    gene_score: str  # by which they were chosen: "moran", "variance" or "seurat_v3"
     neighbours: np.ndarray  # about how many spots were averaged, in each slice
 
 
@@ -42,12 +44,11 @@ def prepare(
     xy: np.ndarray,
     slices: list[np.ndarray],
     batches: np.ndarray,
-    donors: np.ndarray,
     couplings: sparse.csr_matrix | None,
     settings: Settings,
     rng: np.random.Generator,
 ) -> Inputs:
-    """Choose genes and build the encoder's inputs. `batches` and `donors` hold a number for each spot."""
+    """Choose genes and build the encoder's inputs. `batches` holds a number for each spot."""
     usable = _usable_spots(counts, slices)
     if settings.inputs == "genes":
         genes = variable_genes(counts, [rows[usable[rows]] for rows in slices], settings.n_genes)
@@ -57,25 +58,27 @@ def prepare(
             drawn = guide[rows[sample(len(rows), GRAPH_SPOTS, rng)]]
             near = most_alike(drawn, 10, guide[rows])[1]
             guide[rows] = links(near, 1 / near.shape[1], len(drawn)) @ drawn
-        return Inputs(features, guide, xy, slices, donors, usable, genes, np.ones(len(slices), int))
+        return Inputs(features, guide, xy, slices, usable, genes, "seurat_v3", np.ones(len(slices), int))
 
     totals, graph = row_sums(counts), spatial_graph(xy, slices)
     depth = np.median(totals[totals > 0])
     # Scaling to 10,000 would turn shallow spots into all-or-nothing values.
     logged = log_normalize(counts, totals=totals, target_sum=depth)
-    genes, x = spatial_components(logged, graph, batches, usable, settings, rng)
-    if settings.neighbours:
-        steps = np.full(len(slices), (settings.neighbours - 1) / _NEIGHBOURS_A_STEP)
-    else:
-        steps = diffusion_steps(x, graph, slices)
-    x = smooth(x, graph, steps[slice_numbers(slices)], np.where(usable, 1, 0.01))
+    genes, gene_score, x = spatial_components(logged, graph, batches, usable, settings, rng)
+    sizes = (
+        np.full(len(slices), settings.neighbours)
+        if settings.neighbours
+        else neighbourhood_sizes(x, graph, slices)
+    )
+    x = smooth(x, graph, sizes[slice_numbers(slices)], np.where(usable, 1, 0.01))
+    # A batch's mean reflects its mix of tissues as much as its technique, so matching starts from half of it.
+    x = (x + centre_groups(x, batches)) / 2
     match_batches(x, batches, usable, rng)
     if couplings is not None:
         x = pool_couplings(x, couplings)
     x -= x.mean(axis=0)
     x /= max(np.sqrt(x.var(axis=0).mean()), 1e-6)
-    neighbours = np.round(1 + _NEIGHBOURS_A_STEP * steps).astype(int)
-    return Inputs(x, x, xy, slices, donors, usable, genes, neighbours)
+    return Inputs(x, x, xy, slices, usable, genes, gene_score, sizes.round().astype(int))
 
 
 def _usable_spots(counts: sparse.csr_matrix, slices: list[np.ndarray]) -> np.ndarray:
@@ -101,8 +104,12 @@ def _indicators(numbers: np.ndarray) -> np.ndarray:
 
 
 def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes: int) -> np.ndarray:
-    """Genes with the highest mean, over slices, of Seurat v3's clipped standardised variance."""
-    score = np.zeros(counts.shape[1])
+    """Genes with the highest mean, over slices, of Seurat v3's clipped standardised variance.
+
+    Genes that are rare in any slice are left out, as the network would learn single spots from them. scanpy's
+    version needs scikit-misc, and its import alone takes longer than the default embedding.
+    """
+    score, is_common = np.zeros(counts.shape[1]), np.ones(counts.shape[1], bool)
     for rows in slices:
         part, n = counts[rows], len(rows)
         gene = part.indices
@@ -112,11 +119,13 @@ def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes:
         found = np.bincount(gene, minlength=len(score))
         seen = (square - mean**2 > 1e-9) & (found >= min(50, n / 50))
         if seen.any():
+            is_common &= seen
             trend, spread = np.vander(np.log(mean[seen]), 4), np.ones(len(score))
             spread[seen] = np.exp(trend @ np.linalg.lstsq(trend, np.log((square - mean**2)[seen]))[0])
             clipped = np.minimum((part.data - mean[gene]) ** 2 / spread[gene], n)
             score += seen * (np.bincount(gene, clipped, len(score)) + (n - found) * mean**2 / spread) / n
-    return np.sort(np.argsort(-score, kind="stable")[:n_genes])
+    candidates = np.flatnonzero(is_common) if is_common.any() else np.arange(len(score))
+    return np.sort(candidates[np.argsort(-score[candidates], kind="stable")[:n_genes]])
 
 
 def spatial_components(
@@ -126,7 +135,7 @@ def spatial_components(
     usable: np.ndarray,
     settings: Settings,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, str, np.ndarray]:
     """The genes with the highest Moran's I, and each spot's scores on the axes of their local means.
 
     If no gene varies in space, both choices would fit a pattern to noise, so they then ignore the positions.
@@ -134,17 +143,28 @@ def spatial_components(
     variance, moran = _moran(x, graph, batches)
     ranked = np.argsort(-moran, kind="stable")
     leading = centre_groups(x[:, ranked[:_TESTED_GENES]].toarray(), batches)
-    if not is_spatial(leading, graph, x.shape[1]):
+    spatial = is_spatial(leading, graph, x.shape[1])
+    if not spatial:
         ranked, moran, graph = np.argsort(-variance, kind="stable"), np.ones(len(moran)), 0 * graph
     genes = np.sort(ranked[: settings.n_genes])
     scale = (np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes].astype(np.float32)
     x = x[:, genes]
     x = with_data(x, x.data * scale[x.indices])
-    rows = np.flatnonzero(usable)[sample(usable.sum(), GRAPH_SPOTS, rng)]
+    rows = np.flatnonzero(usable)[sample(usable.sum(), _PCA_SPOTS, rng)]
     around = (graph + sparse.identity(len(usable), np.float32, "csr"))[rows]
-    local_means = (scale_rows(around, 1 / row_sums(around)) @ x).toarray()
+    local_means = _mix_dense(scale_rows(around, 1 / row_sums(around)), x)
     axes = principal_axes(local_means, _indicators(batches[rows]), settings.n_components, rng)
-    return genes, centre_groups(x @ axes, batches)
+    return genes, "moran" if spatial else "variance", x @ axes
+
+
+def _mix_dense(weights: sparse.csr_matrix, x: sparse.csr_matrix) -> np.ndarray:
+    """`weights @ x` as a dense array. Making the rows dense first is three times as fast."""
+
+    def mix(part: slice) -> np.ndarray:
+        needed = np.unique(weights[part].indices)
+        return weights[part][:, needed] @ x[needed].toarray()
+
+    return np.vstack(spread(mix, blocks(weights.shape[0], 2048)))
 
 
 def _moran(
@@ -185,24 +205,35 @@ def match_batches(x: np.ndarray, batches: np.ndarray, usable: np.ndarray, rng: n
     """Move each batch, in place, by the affine map that takes it towards its mutual neighbours in the others.
 
     One map serves a whole batch, and unmatched spots have no say in it, so a region of its own stays apart.
+    The first rounds only shift, because a stretch could make up for a wrong offset by collapsing the batch.
     """
     members = [np.flatnonzero(batches == number) for number in np.unique(batches[usable])]
     candidates = [rows[usable[rows]] for rows in members]
-    for _ in range(3 * (len(members) > 1)):
+    if len(members) < 2:
+        return
+    for stretches in [False] * _ROUNDS + [True] * _ROUNDS:
+        drawn = [rows[sample(len(rows), _MATCHED, rng)] for rows in candidates]
         for number, rows in enumerate(members):
-            drawn = [own[sample(len(own), _MATCHED, rng)] for own in candidates]
-            own, others = x[drawn.pop(number)], np.concatenate(drawn)
-            others = x[others[sample(len(others), _MATCHED, rng)]]
-            forward, backward = mutual_neighbours(own, others, 20)
+            others = np.concatenate(drawn[:number] + drawn[number + 1 :])
+            own, others = x[drawn[number]], x[others[sample(len(others), _MATCHED, rng)]]
+            forward, backward = mutual_neighbours(own, others, 15)
             a, b = np.c_[forward, backward[::-1]]
             if not len(a):
                 continue
-            middle, gap = (own[a] + others[b]) / 2, others[b] - own[a]
-            middle -= middle.mean(axis=0)
-            scatter = middle.T @ middle
-            scatter += (_RIDGE * scatter.diagonal().mean() + 1e-6) * np.eye(len(scatter))
-            stretch = 0.7 * np.linalg.solve(scatter, middle.T @ gap)  # damped, as the others move too
-            x[rows] += (x[rows] - own[a].mean(axis=0)) @ stretch + gap.mean(axis=0)
+            if stretches:
+                x[rows] += (x[rows] - own[a].mean(axis=0)) @ _stretch(own[a], others[b])
+            x[rows] += (others[b] - own[a]).mean(axis=0)
+
+
+def _stretch(own: np.ndarray, partners: np.ndarray) -> np.ndarray:
+    """Ridge regression of the gaps between matched spots on their midpoints, damped as the partners move too."""
+    middle = (own + partners) / 2
+    middle -= middle.mean(axis=0)
+    scatter = middle.T @ middle
+    ridge = (_RIDGE + _PRIOR_PAIRS / len(own)) * scatter.diagonal().mean() + 1e-6
+    return 0.7 * np.linalg.solve(
+        scatter + ridge * np.eye(len(scatter), dtype=own.dtype), middle.T @ (partners - own)
+    )
 
 
 def pool_couplings(x: np.ndarray, couplings: sparse.csr_matrix) -> np.ndarray:

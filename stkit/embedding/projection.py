@@ -9,10 +9,10 @@ from stkit._core.points import nearest
 from stkit._core.rows import log_normalize, row_sums, with_data
 from stkit._core.sampling import sample
 from stkit.embedding.inputs import match_batches
-from stkit.embedding.smoothing import centre_groups, diffusion_steps, slice_numbers, smooth
+from stkit.embedding.smoothing import centre_groups, neighbourhood_sizes, slice_numbers, smooth
 
 _AXES, _OTHER_AXES = 40, 3
-_CONTEXT_STEPS = 10  # of diffusion, for a second view of each spot that shows what surrounds it
+_CONTEXT_SPOTS = 31  # averaged for a second view of each spot that shows what surrounds it
 _COMPOSITION = 0.03  # prior variance of a slice's mean for what it is made of, against that between spots
 _LANDMARKS = 1500
 _NEAREST = 30
@@ -78,8 +78,8 @@ def _scores(own: np.ndarray, xy: np.ndarray, slices: list[np.ndarray]) -> np.nda
     """Centred scores, smoothed as far as each slice needs, beside the same smoothed more widely."""
     graph, numbers = spatial_graph(xy, slices), slice_numbers(slices)
     own = centre_groups(own, numbers)
-    local = smooth(own, graph, diffusion_steps(own, graph, slices)[numbers])
-    return np.c_[local, smooth(local, graph, np.full(len(xy), _CONTEXT_STEPS))]
+    local = smooth(own, graph, neighbourhood_sizes(own, graph, slices)[numbers])
+    return np.c_[local, smooth(local, graph, _CONTEXT_SPOTS)]
 
 
 def _unexplained(

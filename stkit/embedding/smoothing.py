@@ -10,8 +10,9 @@ from stkit._core.rows import row_sums, scale_rows
 
 _POOLED_SPOTS = 12_000  # about what pooling leaves of a slice
 _FALSE_ALARMS = 1e-3  # chance that spots in random places pass for spatial structure
-_BANDWIDTH = 0.04  # steps of diffusion for each √(spots × noise / signal)
-_MOST_STEPS = 40
+_BANDWIDTH = 0.17  # spots averaged for each √(spots × noise / signal)
+_LARGEST_NEIGHBOURHOOD = 120
+_SPOTS_A_STEP = 3  # what a step of diffusion adds to the neighbourhood
 
 
 def slice_numbers(slices: list[np.ndarray]) -> np.ndarray:
@@ -64,31 +65,38 @@ def is_spatial(x: np.ndarray, graph: sparse.csr_matrix, n_tests: int) -> bool:
     return bool((sums > -special.ndtri(_FALSE_ALARMS / n_tests) * norms).any())
 
 
-def diffusion_steps(x: np.ndarray, graph: sparse.csr_matrix, slices: list[np.ndarray]) -> np.ndarray:
-    """How many steps of `smooth` each slice needs, from the share of its variance that neighbours share.
+def neighbourhood_sizes(x: np.ndarray, graph: sparse.csr_matrix, slices: list[np.ndarray]) -> np.ndarray:
+    """How many spots each slice should average, from its variogram's nugget (noise) and partial sill (signal).
 
-    The noise left falls as 1 / steps, and the share of spots blurred by a border grows as steps / spots.
-    Their sum is least at steps ∝ √(spots × noise / signal), which is the same width whatever the bins' size.
+    The noise left falls as 1 / size, and the share of spots that a border blurs grows as size / spots. Their sum
+    is least at size ∝ √(spots × noise / signal), which is the same area however finely the tissue is binned.
     """
-    numbers, degrees = slice_numbers(slices), row_sums(graph)
-    x = centre_groups(x, numbers)
-    total = np.bincount(numbers, degrees * (x**2).sum(axis=1))
-    signal = np.maximum(np.bincount(numbers, (x * (graph @ x)).sum(axis=1)), 1e-30)
-    noise = np.maximum(total - signal, 0)
-    return np.minimum(_BANDWIDTH * np.sqrt(np.bincount(numbers) * noise / signal), _MOST_STEPS)
+    numbers = slice_numbers(slices)
+    means, x = averager(numbers), centre_groups(x, numbers)
+    degrees, returns = row_sums(graph)[:, None], row_sums(graph, graph.data**2)[:, None]
+    around, variance = graph @ x, means @ x**2
+    one_step = means @ (x * around) / (means @ degrees + 1e-9)
+    two_steps = means @ (around**2 - returns * x**2) / (means @ (degrees**2 - returns) + 1e-9)
+    # Two steps that do not return reach half as far again as one, so this extrapolates to distance zero.
+    at_zero = one_step + 2 * np.maximum(one_step - two_steps, 0)
+    signal = np.clip(at_zero, 0, variance).sum(axis=1)
+    noise = variance.sum(axis=1) - signal
+    n_spots = np.bincount(numbers)
+    sizes = _BANDWIDTH * np.sqrt(n_spots * np.maximum(noise, 0) / (signal + 1e-30))
+    return np.clip(sizes, 1, np.clip(n_spots / 10, 1, _LARGEST_NEIGHBOURHOOD))
 
 
 def smooth(
-    x: np.ndarray, graph: sparse.csr_matrix, steps: np.ndarray, weights: np.ndarray | None = None
+    x: np.ndarray, graph: sparse.csr_matrix, sizes: np.ndarray | float, weights: np.ndarray | float = 1.0
 ) -> np.ndarray:
-    """Diffuse `x` over the graph. A step averages a spot with its neighbours, in proportion to `weights`.
+    """Diffuse `x` over the graph about as far as averaging twice over `sizes` spots would, a number for each spot.
 
-    `steps` has a number for each spot, and may be fractional.
+    A step averages a spot with its neighbours, in proportion to their `weights`. The last step may be partial.
     """
-    weights = np.ones(len(x)) if weights is None else weights
+    steps = np.broadcast_to((sizes - 1) / _SPOTS_A_STEP, len(x))
     walk = graph + sparse.identity(len(x), np.float32, "csr")
     walk = scale_rows(walk, 1 / row_sums(walk))
-    sums = np.c_[x * weights[:, None], weights].astype(np.float32)
+    sums = np.c_[x, np.ones(len(x), np.float32)] * np.reshape(weights, (-1, 1)).astype(np.float32)
     for done in range(int(np.ceil(steps.max()))):
         share = np.clip(steps - done, 0, 1).astype(np.float32)
         sums += share[:, None] * (walk @ sums - sums)

@@ -85,16 +85,16 @@ def domains(
     same = (record for record in records.values() if record.get("tree", {}).get("fingerprint") == fingerprint)
     tree, spare = stored(next(same, {}), adata.obsm), deepcopy(random)
     if tree is None or method != "consensus":
-        smoothed, pools, spatial = regional(z, xy, slices)
-        tree = tree or fit_tree(smoothed, pools, spatial, random, n_leaves)
+        data = regional(z, xy, slices)
+        tree = tree or fit_tree(data, random, n_leaves)
     if method == "consensus" or not (n_domains or tree.is_spatial):
         labels = tree.cut(n_domains)
     elif is_graph:
-        labels = graph_clusters(smoothed, spare, n_domains, method=method, resolution=resolution or 0.3)[
-            pools
+        labels = graph_clusters(data.z, spare, n_domains, method=method, resolution=resolution or 0.3)[
+            data.pools
         ]
     else:
-        labels = mixture_clusters(smoothed, spare, n_domains or tree.n_automatic)[pools]
+        labels = mixture_clusters(data.z, spare, n_domains or tree.n_automatic)[data.pools]
 
     labels = by_size(labels)
     n_found = int(labels.max()) + 1

@@ -72,7 +72,6 @@ def embed(
     chosen = _settings(preset, settings | {name: value for name, value in named.items() if value is not None})
     counts, measured = pp.counts(adata, layer=layer, slice_key=slice_key), _access.common_genes(adata)
     xy, slices = _access.positions(adata, spatial_key, slice_key), _access.slice_rows(adata, slice_key)
-    donors = groups(adata, keys.DONOR, slice_key).codes
     batches = groups(adata, batch_key or slice_key, slice_key).codes
     if batches.min() < 0:
         spot = _access.describe_spot(adata, batches.argmin(), slice_key)
@@ -96,10 +95,8 @@ def embed(
                 "Put counts in X or name a layer."
             )
         progress.update()
-        batches, donors = (
-            np.unique(codes[pools.first_spots], return_inverse=True)[1] for codes in (batches, donors)
-        )
-        inputs = prepare(counts, pools.xy, pools.slices, batches, donors, couplings, chosen, random)
+        batches = np.unique(batches[pools.first_spots], return_inverse=True)[1]
+        inputs = prepare(counts, pools.xy, pools.slices, batches, couplings, chosen, random)
         progress.update()
         result = encode(inputs, chosen, random, device)
 
@@ -110,6 +107,7 @@ def embed(
         "parameters": {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(chosen).items()},
         "batch_key": batch_key or slice_key,
         "genes": adata.var_names[measured[inputs.genes]].to_numpy(object),
+        "gene_score": inputs.gene_score,
         "slices": pd.DataFrame({"slice": list(slices), "neighbours": inputs.neighbours, "pooled": pooled}),
         "loss": result.loss,
         "steps": result.steps,
