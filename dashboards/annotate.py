@@ -95,7 +95,7 @@ class Annotate(Tissue):
         self.search.value, self.controls["color"].value = row["gene"], GENE
 
     def name_chosen(self) -> None:
-        name, groups = " ".join(self.text.value.split()), self.groups.value
+        name, groups = " ".join((self.text.value or "").split()), self.groups.value
         if self.chosen is None:
             raise InputError("Tick a group or draw a lasso first.")
         if name.isdecimal():

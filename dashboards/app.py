@@ -62,18 +62,19 @@ class App(pn.viewable.Viewer):
         self.dataset = pn.widgets.Select(width=220, align="center")
         tabs = {"3D stack" if name == "stack" else name.title(): name for name in self.views}
         self.tab = pn.widgets.RadioButtonGroup(options=tabs, align="center", stylesheets=[_TABS])
+        session: Any = pn.state
         self.address = pn.widgets.TextInput(
-            value=pn.state.location.search, visible=False, css_classes=["address"]
+            value=session.location.search, visible=False, css_classes=["address"]
         )
         self.body = pn.Column(sizing_mode="stretch_width", margin=(8, 14))
-        self.follow_address(self.address.value)
+        self.follow_address(session.location.search)
 
         pn.bind(self.follow_address, self.address, watch=True)
         pn.bind(self.switch, self.dataset, self.tab, watch=True)
         self.address.jscallback(value=_PUSH)
-        pn.state.curdoc.js_on_event("document_ready", CustomJS(code=_POP))
-        pn.state.curdoc.js_on_event("connection_lost", CustomJS(code=_LOST))
-        pn.state.add_periodic_callback(self.follow_files, 1000)
+        session.curdoc.js_on_event("document_ready", CustomJS(code=_POP))
+        session.curdoc.js_on_event("connection_lost", CustomJS(code=_LOST))
+        session.add_periodic_callback(self.follow_files, 1000)
 
     def follow_address(self, search: str) -> None:
         if search != self.search:

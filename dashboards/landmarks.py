@@ -21,7 +21,8 @@ class Landmarks(pn.viewable.Viewer):
         super().__init__()
         self.view, self.pair, self.names = view, pair, names
         self.clicked: dict[str, np.ndarray] = {}  # the half of a landmark that waits for the other
-        self.changed, self.advice = pn.widgets.IntInput(value=0), words()
+        self.changed: Any = pn.widgets.IntInput(value=0)
+        self.advice = words()
         self.follow_edits()
 
     def __panel__(self) -> Any:

@@ -15,7 +15,8 @@ from stkit import pl
 from stkit.errors import InputError
 from stkit.pl import page
 
-_THEME = Theme(json={"attrs": {"Toolbar": {"logo": None}}})
+# A grid's toolbar would otherwise show panning as active while its plots' lasso is.
+_THEME = Theme(json={"attrs": {"Toolbar": {"logo": None, "active_drag": None}}})
 _MOST_ROWS = 500
 
 
@@ -77,7 +78,7 @@ class Table(pn.viewable.Viewer):
         self, frame: pd.DataFrame, name: str, on_row: Callable[[pd.Series], Any] | None = None, rows: int = 12
     ) -> None:
         super().__init__()
-        self.grid = pn.widgets.Tabulator(
+        self.grid: Any = pn.widgets.Tabulator(
             show_index=False,
             disabled=True,
             selectable=1 if on_row else False,

@@ -50,8 +50,7 @@ class Tissue(View):
         columns, size = (1, 560) if len(names) == 1 else (2, 280) if len(names) <= 4 else (3, 185)
         self.maps = pl.SliceMaps(self.adata, slices=names, columns=columns, size=size, lasso=self.with_lasso)
         self._update()
-        # A merged toolbar would show panning as active while the lasso is.
-        return self.figure("Maps", self.maps.figure.opts(backend="bokeh", merge_tools=not self.with_lasso))
+        return self.figure("Maps", self.maps.figure)
 
     def follow_edits(self) -> None:
         if "color" in self.controls:

@@ -30,7 +30,7 @@ class Visit:
     catalog: Any
     dataset: str
     edit: bool = False
-    who: pn.widgets.TextInput = field(default_factory=lambda: pn.widgets.TextInput(value=getuser()))
+    who: Any = field(default_factory=lambda: pn.widgets.TextInput(value=getuser()))
 
     def editor(self) -> str:
         """The name to save an edit under."""

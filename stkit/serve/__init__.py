@@ -88,7 +88,7 @@ def serve(
 
     def visit() -> Any:
         pn.extension("plotly", "tabulator")
-        return app.App(catalog, edit, unquote(pn.state.headers[USER_HEADER]) if login else None)
+        return app.App(catalog, edit, unquote(str(pn.state.headers[USER_HEADER])) if login else None)
 
     try:
         server = pn.serve(

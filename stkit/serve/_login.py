@@ -70,7 +70,7 @@ class Login(AuthProvider):
         return [("/login", _LoginPage, {"login": self}), ("/logout", _Logout, {"login": self})]
 
     @property
-    def get_user(self) -> Callable[[Any], str | None]:
+    def get_user(self) -> Any:
         return self._admit
 
     def passwords(self) -> dict[str, str]:

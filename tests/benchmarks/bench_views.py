@@ -109,6 +109,8 @@ def timed(server, tab):
         tab.page.wait_for_function("window.answered > window.asked")
         while server.cpu_percent(1.5) > 3:
             pass
+        for _ in range(3):  # the browser may still be drawing
+            tab.page.evaluate("new Promise(requestAnimationFrame)")
         seconds = tab.page.evaluate("(window.answered - window.asked) / 1000")
         yield {
             "Action": name,
