@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 from tqdm.auto import tqdm
@@ -25,16 +26,17 @@ from stkit.embedding.smoothing import (
 
 LEAVES = 128
 _CLUSTERINGS = 160
-_CLUSTERS = 2.5, 20  # in a clustering
-_COMPONENTS = 6, 32  # that it sees
+_CLUSTERS = 2, 18  # in a clustering
+_COMPONENTS = 4, 32  # that it sees
 _JITTER = 0.3  # spread of the log weights that it gives them
 _WHITENING = 0.5  # highest power of their spread that it divides them by
 _SPHERICAL = 0.3  # share of clusterings that see directions rather than lengths
 _EM_ROUNDS = 12
 _BROAD = 25  # spots averaged to find the axes of broad patterns
+_NEARBY = 7  # spots whose profiles are averaged for the confidence, which is then low near borders
 _PROFILE_RANK = 48
 _LANDMARKS = 2500
-_SIMILARITY = 0.72  # groups that are more alike stay one domain, unless a number is given
+_SIMILARITY = 0.78  # groups that are more alike stay one domain, unless a number is given
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,13 @@ class Regional:
     """A representation after pooling and smoothing."""
 
     z: np.ndarray  # a row for each pool
-    broad: np.ndarray  # the same, smoothed further
     pools: np.ndarray  # of each spot
     is_spatial: bool
+    graph: sparse.csr_matrix | None = None  # of the pools, if there is anything to smooth
+
+    def smooth(self, values: np.ndarray, size: int) -> np.ndarray:
+        """`values` of the pools, averaged over about `size` of them."""
+        return values if self.graph is None else smooth(values, self.graph, size)
 
 
 def find_domains(
@@ -63,16 +69,16 @@ def regional(z: np.ndarray, xy: np.ndarray | None, slices: list[np.ndarray]) -> 
     """Pool and smooth `z` as far as it needs, which is not at all if it is smooth or has no positions."""
     if xy is None:
         z = (z - z.mean(axis=0)).astype(np.float32)
-        return Regional(z, z, np.arange(len(z), dtype=np.int32), True)
+        return Regional(z, np.arange(len(z), dtype=np.int32), True)
     pools = pool(xy, slices)
     z = averager(pools.of_spot).astype(z.dtype) @ z
     z = (z - z.mean(axis=0, dtype=float)).astype(np.float32)
     graph, numbers = spatial_graph(pools.xy, pools.slices), slice_numbers(pools.slices)
     if not is_spatial(centre_groups(z, numbers), graph, z.shape[1]):
-        return Regional(z, z, pools.of_spot, False)
+        return Regional(z, pools.of_spot, False)
     sizes = neighbourhood_sizes(z, graph, pools.slices)
     z = smooth(z, graph, sizes[numbers], np.bincount(pools.of_spot))
-    return Regional(z, smooth(z, graph, _BROAD), pools.of_spot, True)
+    return Regional(z, pools.of_spot, True, graph)
 
 
 @one_blas_thread
@@ -82,13 +88,16 @@ def fit_tree(data: Regional, rng: np.random.Generator, n_leaves: int = LEAVES) -
     landmarks = profiles[sample(len(profiles), max(_LANDMARKS, n_leaves), rng)]
     leaves, parents, similarities = _descend(profiles, landmarks, n_leaves)
     n_automatic = 1 + int((similarities < _SIMILARITY).sum()) if data.is_spatial else 1
-    return Tree(data.pools, leaves, parents, profiles, n_automatic, data.is_spatial)
+    return Tree(data.pools, leaves, parents, data.smooth(profiles, _NEARBY), n_automatic, data.is_spatial)
 
 
 def _clusterings(data: Regional, rng: np.random.Generator) -> np.ndarray:
     """Pools × clusterings: labels from mixtures that differ in their axes, weights and number of clusters."""
     rows = sample(len(data.z), 20_000, rng)
-    bases = [data.z @ principal_axes(z[rows], None, _COMPONENTS[1], rng) for z in (data.z, data.broad)]
+    bases = [
+        data.z @ principal_axes(z[rows], None, _COMPONENTS[1], rng)
+        for z in (data.z, data.smooth(data.z, _BROAD))
+    ]
     bases = [(z, z.std(axis=0) + 1e-3 * z.std() + 1e-20) for z in bases]
     numbers = np.geomspace(*_CLUSTERS, _CLUSTERINGS).round().astype(int)
     seeds = rng.integers(2**63, size=_CLUSTERINGS)

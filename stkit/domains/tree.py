@@ -17,7 +17,7 @@ class Tree:
     parents: np.ndarray  # of each leaf: the earlier one that it was split from
     profiles: (
         np.ndarray
-    )  # unit rows, whose product says how far two pools were clustered with the same others
+    )  # the product of two rows says how far those pools were clustered with the same others
     n_automatic: int
     is_spatial: bool  # False if neighbours are no more alike than by chance
 

@@ -73,6 +73,8 @@ def neighbourhood_sizes(x: np.ndarray, graph: sparse.csr_matrix, slices: list[np
     """
     numbers = slice_numbers(slices)
     means, x = averager(numbers), centre_groups(x, numbers)
+    if not is_spatial(x, graph, x.shape[1]):  # smoothing would make regions out of noise
+        return np.ones(len(slices))
     degrees, returns = row_sums(graph)[:, None], row_sums(graph, graph.data**2)[:, None]
     around, variance = graph @ x, means @ x**2
     one_step = means @ (x * around) / (means @ degrees + 1e-9)
