@@ -28,12 +28,12 @@ def findings(results: Results) -> Items:
     yield f"{len(good)} of {counted(len(pairs), 'pair')} of slices aligned well{shared}."
     if len(accuracy := pd.Series(results.optional("alignment_scores").get("plan_accuracy")).dropna()):
         used = (
-            "used to align, so this is no check"
+            "guided the alignment"
             if results.label_key in representations(results)
-            else "not used"
+            else "were not used to align"
         )
         where = f"in the {counted(len(accuracy), 'pair')} with labels"
-        yield f"{accuracy.mean():.0%} of matched spots carry the same label, {where}. The labels were {used}."
+        yield f"{accuracy.mean():.0%} of matched spots carry the same label, {where}. Labels {used}."
     slices = results.record[keys.ALIGNMENT]["slices"].astype(str)
     for note, names in slices[slices["note"] != ""].groupby("note")["slice"]:
         yield Concern(f"{listed(names)}: {note[0].lower()}{note[1:]}")

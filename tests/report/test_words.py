@@ -77,6 +77,19 @@ def test_methods_name_the_warps_and_mirror_images_that_the_transforms_hold(bend,
     )
 
 
+@pytest.mark.slow
+def test_methods_name_images_labels_and_landmarks_that_guided_the_alignment():
+    adata = stkit.datasets.layered_tissue(n_slices=2, n_spots=400, n_genes=20, posed=False)
+    adata.obsm["X_image"] = np.log1p(adata.X[:, :6].toarray())
+    places = adata.obsm["spatial"][[0, 150, 300]]
+    tl.align(adata, use_rep=["X_image", "label"], landmarks={("s1", "s2"): (places, places)})
+    results = with_tables(adata, alignment_scores=tl.alignment_scores(adata))
+    found, _, methods = words(results)
+    (sentence,) = sentences(methods, "registered")
+    assert all(word in sentence for word in ("images", "label", "landmarks")) and "expression" not in sentence
+    assert "guided" in found and "scoring and display only" not in methods
+
+
 def test_a_foreign_section_is_flagged_and_leads_nothing(results):
     full = results["full"]
     found, concerns, methods = words(full)
