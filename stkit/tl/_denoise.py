@@ -90,7 +90,11 @@ def denoise(
         counts, common = pp.counts(adata, layer=layer, slice_key=slice_key), _access.common_genes(adata)
         slices = list(_access.slice_rows(adata, slice_key).values())
         n_genes = min(_DEFAULT_GENES, _DEFAULT_VALUES // adata.n_obs)
-        columns = common[inputs.variable_genes(counts[:, common], slices, n_genes)]
+        priority = np.asarray(counts.sum(axis=0)).ravel()[
+            common
+        ]  # fills the places that variable genes leave
+        priority[inputs.variable_genes(counts[:, common], slices, n_genes)] = np.inf
+        columns = np.sort(common[np.argsort(-priority, kind="stable")[:n_genes]])
     else:
         columns = _columns(adata.var_names, genes)
     fit_decoder(adata, embedding_key=embedding_key, layer=layer, slice_key=slice_key, rng=rng)

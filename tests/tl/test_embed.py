@@ -142,3 +142,10 @@ def test_paga_links_the_cortex_layers_in_order(data_dir):
     tl.embed(adata)
     tree = tl.paga(adata, "label").query("in_tree")
     assert list(tree["source"] + tree["target"]) == ["L1L2", "L2L3", "L3L4", "L4L5", "L5L6", "L6WM"]
+
+
+def test_a_gene_that_one_slice_does_not_express_is_denoised_by_default(fitted):
+    adata, counts = fitted.copy(), fitted.X.toarray()
+    counts[adata.obs["slice"] == "s1", 0] = 0
+    adata.X = counts
+    assert tl.denoise(adata).var_names.equals(adata.var_names)
