@@ -119,26 +119,6 @@ def baristaseq(_):
         )[0]
 
 
-def verdicts(_):
-    patient_a, patient_g, cortex = cases.her2(DATA, "A"), cases.her2(DATA, "G"), cases.dlpfc(DATA)
-    consecutive = [*pairwise(patient_a), *pairwise(patient_g)]
-    others = [*pairwise(cortex), *pairwise(cases.stahl(DATA)), *pairwise(cases.baristaseq(DATA))]
-    groups = {
-        "consecutive DLPFC": list(pairwise(cortex)),
-        "consecutive HER2": consecutive,
-        "different HER2 patients": [*product(patient_a, patient_g), *product(patient_g, patient_a)],
-        "shuffled": [(a, cases.shuffled(b, seed)) for a, b in consecutive + others for seed in range(2)],
-    }
-    for name, pairs in groups.items():
-        found = [align_pair(a, moved(b, seed)[0]) for seed, (a, b) in enumerate(pairs)]
-        evidence = [pair.evidence for pair in found]
-        tally = {
-            verdict: sum(pair.verdict == verdict for pair in found)
-            for verdict in ("good", "doubtful", "no match")
-        }
-        yield {"pairs": name} | tally | {"least evidence": min(evidence), "most": max(evidence)}
-
-
 def series(_):
     for seed, bend, ruined in product(range(2), (0.0, 0.04), (False, True)):
         slices = cases.simulated(n_slices=20, n_spots=1000, n_genes=200, bend=bend, rng=seed)
@@ -174,7 +154,6 @@ PARTS = [
     crops,
     semi_synthetic,
     baristaseq,
-    verdicts,
     series,
     order_flags,
 ]

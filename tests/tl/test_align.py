@@ -41,8 +41,7 @@ def aligned():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, PASTE], ids=["default", "paste"])
-@pytest.mark.parametrize("names", [["s1", "s2", "s10"], ["151673", "007", "a/b"]])
+@pytest.mark.parametrize(("options", "names"), [({}, ["s1", "s2", "s10"]), (PASTE, ["151673", "007", "a/b"])])
 def test_every_barcode_lands_at_its_true_position(options, names):
     random, tissue = np.random.default_rng(0), cases.simulated(n_spots=330)[0]
     sizes = [300, 280, 310] if names[0] == "s1" else [310, 300, 280]

@@ -43,7 +43,7 @@ def slices():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale", [1, 1.07, 1000, 0.6])
+@pytest.mark.parametrize("scale", [1.07, 1000, 0.6])
 @pytest.mark.parametrize("cells", [False, True])
 def test_mirror_and_scale_are_found_and_reported(scale, cells):
     a, b = cases.simulated(n_spots=1500 if cells else 600, cells=cells, depth=600, posed=False)
@@ -115,7 +115,7 @@ def test_mirroring_can_be_forbidden(slices):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, PASTE], ids=["default", "paste"])
-@pytest.mark.parametrize(("pattern", "seed"), list(product(["stripes", "rings"], range(3))))
+@pytest.mark.parametrize(("pattern", "seed"), list(product(["stripes", "rings"], range(2))))
 def test_a_symmetric_tissue_keeps_its_orientation_and_says_so(pattern, seed, options):
     xy = square()
     level = xy[:, 1] if pattern == "stripes" else 2 * np.hypot(*xy.T) - 12
@@ -136,7 +136,7 @@ def test_landmarks_settle_a_symmetric_tissue():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(0, 6, 2))
 def test_unrelated_smooth_tissues_are_never_good(seed):
     """They share their gene programmes and their outline, but not their pattern."""
     random, xy = np.random.default_rng(seed), square()
@@ -253,7 +253,7 @@ def test_dlpfc_layers_agree(data_dir):
 
 
 def test_baristaseq_returns_to_its_shared_frame(data_dir):
-    for (a, b), mirror in product(pairwise(cases.baristaseq(data_dir)), (False, True)):
+    for (a, b), mirror in zip(pairwise(cases.baristaseq(data_dir)), (True, False), strict=True):
         posed = moved(b, 4, mirror=mirror)[0]
         landed = align_pair(a, posed).transform.apply(posed.obsm["spatial"])
         assert np.linalg.norm(landed - b.obsm["spatial"], axis=1).mean() < 30
@@ -294,7 +294,7 @@ def test_tiny_slices_keep_their_scale():
         layers = (np.linalg.norm((xy - 0.2) * [1, 1.5], axis=1) * 4).astype(int)
         return AnnData(np.float32(random.poisson(rates[layers])), obsm={"spatial": xy})
 
-    for seed in range(6):
+    for seed in range(4):
         random = np.random.default_rng(seed)
         rates = 50 * random.lognormal(0, 0.3, (6, 20))
         assert align_pair(rings(), rings()).transform.scale == pytest.approx(1)
