@@ -65,7 +65,7 @@ class Contest:
     def score(self, one: Candidate) -> float:
         top, champion = (
             max(self.candidates, key=lambda other: other.gain),
-            self._champion(one, self.candidates),
+            self.champion(one, self.candidates),
         )
         return one.log_prior - champion.shortfall(top) - one.trust**2 * one.shortfall(champion)
 
@@ -76,7 +76,7 @@ class Contest:
     def lead(self, chosen: Candidate, outsiders: list[Candidate]) -> float:
         """By how many standard errors the answer `chosen` leads every other one, on expression alone."""
         peers = [one for one in self.candidates if chosen.bending or not one.bending]
-        champion, favourite = (self._champion(chosen, group) for group in (peers, self.candidates))
+        champion, favourite = (self.champion(chosen, group) for group in (peers, self.candidates))
         leads = [
             champion.prediction.lead_over(one.prediction) for one in self.rivals(chosen, peers + outsiders)
         ]
@@ -134,7 +134,7 @@ class Contest:
     def _distance(self, one: Candidate, other: Candidate) -> float:
         return one.prediction.distance_from(other.prediction) / answer_radius(self.prior, one.transform.scale)
 
-    def _champion(self, one: Candidate, among: list[Candidate]) -> Candidate:
+    def champion(self, one: Candidate, among: list[Candidate]) -> Candidate:
         """The candidate with the highest gain among those that are the same answer."""
         ranked = sorted([one, *among], key=lambda other: -other.gain)
         return next(other for other in ranked if self._distance(one, other) <= 1)

@@ -163,7 +163,7 @@ def align(
         p_value=registration.p_value,
         lead=registration.lead,
         correlation=registration.prediction.correlation,
-        agreement=registration.prediction.information,
+        agreement=registration.agreement,
         strain=registration.strain,
         confidence_a=confidence_a[np.argsort(a.rows)],
         confidence_b=confidence_b[np.argsort(b.rows)],

@@ -17,11 +17,15 @@ from stkit.registration.transform import Pieces, Transform, procrustes
 
 Verdict = Literal["good", "doubtful", "no match"]
 
-_SIGNIFICANCE = 0.01  # for the surrogates' tail probability, and for the lead over another answer
-_LEAD = -special.ndtri(_SIGNIFICANCE)
+_SIGNIFICANCE = 0.01  # for the surrogates' tail probability
+_LEAD = 1.96  # standard errors over another answer: the usual 95% interval
+# Other parts of one organ, such as its two sides, share a broad pattern: they reach an evidence of 2.8 and an
+# agreement of 1.15 nats a spot on the real tissues. Real neighbours pass one or the other.
+_UNIQUE, _CLOSE = 3.0, 1.2
 _ALIKE = (
     0.5  # correlation of regions: real neighbours reach 0.65 to 0.98, and other patients' mostly under 0.45
 )
+_CLEARLY = 4.65  # standard errors: a lead that counts as clear, twice the one-sided 1% point
 _MAX_STRAIN = 0.15  # of the overlap's radius: good real neighbours need up to 0.1, or 0.15 in a fly embryo
 _DISTINCTIVE = 2.0  # evidence: layers alone reach about that, and trust in the pattern rises from there
 _LEAST_TRUST = 0.2  # the most at which BaristaSeq's layers do not overrule its outlines
@@ -35,6 +39,7 @@ class Registration:
     rivals: list[Transform]
     evidence: float
     p_value: float
+    agreement: float  # the answer's best gain for each spot in the overlap
     lead: float  # over the best other pose, in standard errors
     overlap: float  # twice the shared area, over the sum of both slices' areas
     strain: float
@@ -61,10 +66,13 @@ class Registration:
                 not significant
             ),
             "Expression alone would place the slice elsewhere.": (
-                self.lead < -2 * _LEAD or moved > answer_radius(self.prior, final.scale)
+                self.lead < -_CLEARLY or moved > answer_radius(self.prior, final.scale)
             ),
             "Another pose fits about as well, as on a symmetric or layered tissue. Landmarks would settle it.": (
                 self.ambiguous and not guided
+            ),
+            "The slices share a broad pattern but little detail, as other parts of one organ could.": (
+                self.evidence < _UNIQUE and self.agreement < _CLOSE and not guided
             ),
             "The slices agree only under a strong warp. The tissue may be torn or in pieces.": (
                 self.strain > _MAX_STRAIN
@@ -114,7 +122,7 @@ def _register(prior: Prior, warp: bool, rng: int) -> Registration:
     leader = contest.best
     rivals = sorted(contest.rivals(leader, contest.candidates), key=contest.score, reverse=True)
     if warp:
-        is_close = contest.lead(leader, []) < 2 * _LEAD
+        is_close = contest.lead(leader, []) < _CLEARLY
         for candidate in [leader, *rivals[:1]] if is_close else [leader]:
             contest.enter_warps(candidate)
     best = contest.best
@@ -125,6 +133,7 @@ def _register(prior: Prior, warp: bool, rng: int) -> Registration:
         rivals=[rival.transform for rival in rivals],
         evidence=evidence,
         p_value=p_value,
+        agreement=contest.champion(best, contest.candidates).prediction.information,
         lead=contest.lead(best, searched.candidates if guides else []),
         overlap=float(2 * area_b * cover.mean() / (prior.a.area + area_b)),
         strain=_strain(target.xy, transform, cover),
