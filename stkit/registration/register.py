@@ -19,9 +19,9 @@ Verdict = Literal["good", "doubtful", "no match"]
 
 _SIGNIFICANCE = 0.01  # for the surrogates' tail probability
 _LEAD = 1.96  # standard errors over another answer: the usual 95% interval
-# Other parts of one organ, such as its two sides, share a broad pattern: they reach an evidence of 2.8 and an
-# agreement of 1.15 nats a spot on the real tissues. Real neighbours pass one or the other.
-_UNIQUE, _CLOSE = 3.0, 1.2
+# Other parts of one organ, such as its two sides, share a broad pattern. On the real tissues they reach an evidence
+# of 2.8 and, but for one, an agreement under 1.1 nats a spot. Nearly all real neighbours exceed one or the other.
+_UNIQUE, _CLOSE = 3.0, 1.1
 _ALIKE = (
     0.5  # correlation of regions: real neighbours reach 0.65 to 0.98, and other patients' mostly under 0.45
 )
