@@ -21,8 +21,7 @@ class Landmarks(pn.viewable.Viewer):
         super().__init__()
         self.view, self.pair, self.names = view, pair, names
         self.clicked: dict[str, np.ndarray] = {}  # the half of a landmark that waits for the other
-        self.changed: Any = pn.widgets.IntInput(value=0)
-        self.advice = words()
+        self.changed, self.advice = pn.widgets.Toggle(), words()
         self.follow_edits()
 
     def __panel__(self) -> Any:
@@ -37,7 +36,7 @@ class Landmarks(pn.viewable.Viewer):
         row = pn.Row(self.view.button("Undo my last landmark", self.undo), self.advice)
         return pn.Column(row, plot_pane(pl.grid(maps, 2)))
 
-    def draw(self, side: int, coloring: str, _changed: int, window: Any) -> Any:
+    def draw(self, side: int, coloring: str, _changed: bool, window: Any) -> Any:
         waiting = [self.clicked[self.names[side]]] if self.names[side] in self.clicked else []
         marks = np.vstack([self.view.edits.landmarks(*self.names)[side], *waiting])
         # One flat colour would show nothing to click on.
@@ -64,4 +63,4 @@ class Landmarks(pn.viewable.Viewer):
         )
         use = "With two or more, the next run starts from them. Three that are not in line also settle mirroring."
         rewrite(self.advice, f"{step} Saved landmarks: {count}. {use}")
-        self.changed.value += 1
+        self.changed.value = not self.changed.value

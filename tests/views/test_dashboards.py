@@ -172,7 +172,8 @@ def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
         with ada.redrawing():
             ada.page.get_by_role("checkbox").check()
         for count, place in enumerate([(0.3, 0.3), (0.7, 0.6)], 1):
-            ada.page.mouse.click(*ada.point("007", *place))
+            with ada.redrawing():
+                ada.page.mouse.click(*ada.point("007", *place))
             ada.page.get_by_text("Now click the same place").wait_for()
             ada.page.mouse.click(*ada.point("<img", *place))
             ada.page.get_by_text(f"Saved landmarks: {count}").wait_for()

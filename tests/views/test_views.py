@@ -135,3 +135,16 @@ def test_a_name_must_be_more_than_a_number(name, said, annotate):
     with pytest.raises(InputError, match=said):
         annotate.name_chosen()
     assert saved(annotate) is None
+
+
+def test_landmarks_are_drawn_saved_and_undone(runs, tmp_path):
+    folder = shutil.copytree(runs["aligned"], tmp_path / "run")
+    view = serve.view("alignment", folder, edit=True, landmarks=True)
+    texts = [model for model in models(view) if "text" in getattr(model, "data", ())]
+    for x in (0.0, 0.2, 0.4):
+        view.landmarks.click(0, x, 0.0)
+        view.landmarks.click(1, x, 0.1)
+    view.landmarks.undo()
+    assert [list(source.data["text"]) for source in texts] == [["1", "2"]] * 2
+    ((in_first, in_second),) = io.read_landmarks(view.adata, folder).values()
+    assert len(in_first) == len(in_second) == 2
