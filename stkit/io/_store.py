@@ -18,7 +18,7 @@ from stkit.errors import InputError
 from stkit.io._atomic import atomic, atomic_h5
 from stkit.io._text import PathLike, reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAPPINGS = ("obsm", "varm", "obsp", "varp", "layers")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")

@@ -245,7 +245,7 @@ PLAN = (
         "embed",
         _embed,
         "counts align obs/specimen obs/donor obs/um_per_unit batch_key device",
-        "obsm/X_tacos obsm/X_tacos_unaveraged obsm/X_umap record/embeddings",
+        "obsm/X_tacos obsm/X_umap record/embeddings",
     ),
     Step("flows", "embed", _flows, "embed label_key"),
     Step(

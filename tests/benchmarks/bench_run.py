@@ -2,7 +2,9 @@
 
 import pandas as pd
 
+import stkit
 from tests import cases
+from tests.benchmarks.fine_bins import fine_bins
 from tests.benchmarks.measure import DATA, command, paste_on_dlpfc, saved
 
 
@@ -21,7 +23,7 @@ def everyday(folder):
         yield (
             {"Command": name}
             | found
-            | {"Of paste-bio's second pair": found["Seconds"] / paste_on_dlpfc(2)["seconds"]}
+            | {"Of paste-bio's first pair": found["Seconds"] / paste_on_dlpfc(1)["seconds"]}
         )
 
 
@@ -33,12 +35,24 @@ def long_series(folder):
         yield {"Sections": count, "Input GB": counts_gb} | command("run", *files[:count], *options)
 
 
-def million(folder):
-    files = saved(folder, cases.simulated(n_spots=500_000, n_genes=300, cells=True, bend=0.02))
-    found = command("run", *files, "--out", folder / "out")
+def whole_run(folder, slices):
+    size = sum(side.n_obs for side in slices), slices[0].n_vars, sum(side.X.nnz for side in slices)
+    files = saved(folder, slices)
+    slices.clear()
+    found = command("run", *files, "--z", 0, 10, "--out", folder / "out")
+    found["Estimate, GB"] = stkit.io.estimate_memory(*size) / 2**30
+    found["Of paste-bio's first pair"] = found["Seconds"] / paste_on_dlpfc(1)["seconds"]
     found["Report MB"] = (folder / "out/report.html").stat().st_size / 1e6
     scores = pd.read_csv(folder / "out/metrics.csv").query("method == 'stkit'").groupby("metric")["value"]
-    yield found | dict(scores.first()[["plan_accuracy", "ARI"]])
+    return {"Spots": size[0]} | found | dict(scores.first()[["neighbour_agreement", "ARI"]])
 
 
-PARTS = [everyday, long_series, million]
+def million_bins(folder):
+    yield whole_run(folder, [fine_bins(section) for section in cases.dlpfc(DATA)[:2]])
+
+
+def million_cells(folder):
+    yield whole_run(folder, cases.simulated(n_spots=500_000, n_genes=300, cells=True, bend=0.02))
+
+
+PARTS = [everyday, long_series, million_bins, million_cells]

@@ -28,6 +28,7 @@ def timed(folder, tissue):
     io, pp, tl, made = stkit.io, stkit.pp, stkit.tl, {}
     adata = stkit.datasets.layered_tissue(bend=0.02, **tissue)
     groups = {"specimen": adata.obs["slice"], "condition": adata.obs["slice"] == "s1"}
+    adata.obs["marks"] = adata.obs["label"].where(adata.obs["slice"] == "s1")
     calls = {
         "pp.counts": lambda: pp.counts(adata),
         "pp.quality": lambda: pp.quality(adata),
@@ -51,6 +52,13 @@ def timed(folder, tissue):
         "tl.domain_sharing": lambda: tl.domain_sharing(adata),
         "tl.coherence": lambda: tl.coherence(adata),
         "tl.markers": lambda: tl.markers(adata, "domain"),
+        "tl.transfer_labels, no source": lambda: tl.transfer_labels(adata, "marks"),
+        "tl.project": lambda: tl.project(adata[adata.obs["slice"] == "s1"].copy(), adata),
+        "tl.sizes": lambda: tl.sizes(adata, "domain"),
+        "tl.distance": lambda: tl.distance(adata, "label", to="WM"),
+        "tl.trends": lambda: tl.trends(adata, "distance"),
+        "io.write_regions": lambda: io.write_regions(adata, "domain", folder / "a.geojson", slice="s1"),
+        "io.read_regions": lambda: io.read_regions(adata, folder / "a.geojson", slice="s1"),
         "tl.denoise": lambda: tl.denoise(adata),
         "tl.decode": lambda: tl.decode(adata, "gene1"),
         "tl.check_denoising": lambda: tl.check_denoising(adata),
@@ -64,7 +72,8 @@ def timed(folder, tissue):
     }
     times = {name: seconds(call) for name, call in calls.items()}
     adata.obs = adata.obs.assign(**groups)
-    return times | {"tl.compare_conditions": seconds(lambda: tl.compare_conditions(adata, "domain"))}
+    tests = tl.compare_conditions, tl.compare_composition
+    return times | {f"tl.{test.__name__}": seconds(test, adata, "domain") for test in tests}
 
 
 def verbs(folder):
