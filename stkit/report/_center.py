@@ -11,7 +11,7 @@ from stkit.pl import Results
 from stkit.report._markers import best_markers, leading_genes
 from stkit.report._parts import Concern, Items, heading, listed, section
 
-_HELD_OUT = "Held-out counts are a random half, which the merge never saw."
+_HELD_OUT = "Held-out counts are a random half, left out of a second merge for this check."
 
 
 def _records(results: Results) -> list[dict[str, Any]]:
