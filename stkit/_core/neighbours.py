@@ -9,7 +9,7 @@ from stkit._core.threads import blocks, one_blas_thread, spread
 _GROUP = 16
 
 
-# scikit-learn's search takes 1.5 s to import, and breaks ties differently with the number of threads.
+# scikit-learn's search takes 1.5 s to import, which is as long as a whole embedding.
 @one_blas_thread
 def most_alike(
     points: np.ndarray, k: int, queries: np.ndarray | None = None

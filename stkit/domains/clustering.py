@@ -10,7 +10,7 @@ _FITTED_SPOTS = 2000
 _RIDGE = 0.01  # on the covariance, as a share of the mean variance
 
 
-# scikit-learn's GaussianMixture takes 1.5 s to import, and is too slow to fit the consensus's many.
+# scikit-learn's GaussianMixture takes 1.5 s to import, which is longer than all the consensus's fits.
 def fit_mixture(
     z: np.ndarray, n_clusters: int, rounds: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
@@ -33,7 +33,7 @@ def fit_mixture(
         sizes = members.sum(axis=1, keepdims=True) + 1e-3
         means = members @ points / sizes
         covariance = scatter - means.T @ (means * sizes / n)
-        slopes = lapack.sposv(covariance, means.T)[1].T  # a tenth of np.linalg.solve's overhead
+        slopes = lapack.sposv(covariance, means.T)[1].T  # np.linalg.solve took a fifth of the fit
         offsets = np.log(sizes / n) - (slopes * means).sum(axis=1, keepdims=True) / 2
         scores = slopes @ columns + offsets
         top = scores.max(axis=0)

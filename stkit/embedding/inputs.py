@@ -107,7 +107,7 @@ def variable_genes(counts: sparse.csr_matrix, slices: list[np.ndarray], n_genes:
     """Genes with the highest mean, over slices, of Seurat v3's clipped standardised variance.
 
     Genes that are rare in any slice are left out, as the network would learn single spots from them. scanpy's
-    version needs scikit-misc, and its import alone takes longer than the default embedding.
+    version needs another dependency, scikit-misc.
     """
     score, is_common = np.zeros(counts.shape[1]), np.ones(counts.shape[1], bool)
     for rows in slices:
@@ -158,7 +158,7 @@ def spatial_components(
 
 
 def _mix_dense(weights: sparse.csr_matrix, x: sparse.csr_matrix) -> np.ndarray:
-    """`weights @ x` as a dense array. Making the rows dense first is three times as fast."""
+    """`weights @ x` as a dense array. Making blocks dense first spares a product of two sparse matrices."""
 
     def mix(part: slice) -> np.ndarray:
         needed = np.unique(weights[part].indices)
