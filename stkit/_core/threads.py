@@ -41,11 +41,16 @@ class _OneBlasThread(ContextDecorator):
 one_blas_thread = _OneBlasThread()
 
 
+def n_threads() -> int:
+    """The cores that this process may use, or `NUMBA_NUM_THREADS`."""
+    return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+
+
 def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`work` on each item, in order. `NUMBA_NUM_THREADS` caps the threads, and nested calls add none."""
+    """`work` on each item, in order. Nested calls add no threads."""
     if len(items) < 2 or threading.current_thread().name.startswith(_NAME):
         return [work(item) for item in items]
-    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, _NAME) as pool:  # type: ignore[attr-defined]
+    with ThreadPoolExecutor(n_threads(), _NAME) as pool:
         return list(pool.map(work, items))
 
 

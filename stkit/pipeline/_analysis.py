@@ -1,12 +1,16 @@
 """Go through the table of steps, and compute those that no earlier run has left in the folder."""
 
 import logging
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from graphlib import TopologicalSorter
 from typing import Any
 
 import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, io, keys
+from stkit._core.threads import n_threads, one_blas_thread
 from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep, recall
 from stkit.pipeline._options import Options
@@ -15,6 +19,8 @@ from stkit.pipeline._steps import PLAN, STEPS, Context, Skip, Step, Tables
 from stkit.pipeline._workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+_LARGE = 2**25  # non-zero counts
 
 
 def analyse(
@@ -25,29 +31,63 @@ def analyse(
     steps = set(STEPS) - set(skipped)
     if in_memory := bool(steps - {"align"}):
         slices.check_memory()
-
+    plan = {step.name: step for step in PLAN if steps.issuperset(step.asked_by.split())}
+    order = TopologicalSorter({name: plan.keys() & step.inputs.split() for name, step in plan.items()})
     known: dict[str, Any] = dict.fromkeys(["counts", *(step.name for step in PLAN)])
     known |= {"edits_file": edits, "landmarks": list(io.read_landmarks(adata, context.folder).items())}
-    tables: Tables = {"quality": slices.quality}
-    for step in PLAN:
-        if not steps.issuperset(step.asked_by.split()):
-            continue
-        inputs = [
-            known[name] if name in known else _input(adata, context, name) for name in step.inputs.split()
-        ]
-        known[step.name] = fingerprint(step.name, slices.content, inputs, context.options.rng)
-        path = workspace.entry(step.name, known[step.name])
-        if (result := recall(path)) is None:
-            with slices.counts(in_memory=in_memory):
-                keep(path, result := _compute(step, adata, context))
+    results: dict[str, dict[str, Any]] = {}
+
+    def finish(name: str, result: dict[str, Any]) -> None:
+        results[name] = result
         for part, values in result["outputs"].items():
             for key, value in values.items():
                 _container(adata, part)[key] = value
-        for name, table in result["tables"].items():
-            tables[name] = pd.concat([tables[name], table], ignore_index=True) if name in tables else table
-        if "skipped" in result:
-            skipped[step.name] = result["skipped"]
-    return tables, skipped
+        order.done(name)
+
+    # Steps on large data fill the cores by themselves, and their peaks of memory must not add up.
+    overlap = in_memory and slices.nonzeros < _LARGE and n_threads() > 1
+    running: dict[Future, str] = {}
+    order.prepare()
+    with one_blas_thread, ExitStack() as stack:
+        threads = ThreadPoolExecutor(2)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        while order.is_active():
+            for name in (ready := sorted(order.get_ready(), key=list(plan).index)):
+                inputs = [
+                    known[key] if key in known else _input(adata, context, key)
+                    for key in plan[name].inputs.split()
+                ]
+                known[name] = fingerprint(name, slices.content, inputs, context.options.rng)
+                if (result := recall(workspace.entry(name, known[name]))) is None:
+                    with slices.counts(in_memory=in_memory):
+                        if overlap and name != "align":  # which is alone anyway, and may wait for a cluster
+                            running[threads.submit(_compute, plan[name], _shallow_copy(adata), context)] = (
+                                name
+                            )
+                            continue
+                        keep(
+                            workspace.entry(name, known[name]), result := _compute(plan[name], adata, context)
+                        )
+                finish(name, result)
+            for future in () if ready else wait(running, return_when=FIRST_COMPLETED).done:
+                name = running.pop(future)
+                keep(workspace.entry(name, known[name]), future.result())
+                finish(name, future.result())
+
+    tables: Tables = {"quality": slices.quality}
+    for name in plan:
+        for key in results[name]["outputs"].get("obs", {}):
+            adata.obs[key] = adata.obs.pop(key)  # the plan's order, whichever step ended first
+        for key, table in results[name]["tables"].items():
+            tables[key] = pd.concat([tables[key], table], ignore_index=True) if key in tables else table
+    return tables, skipped | {name: results[name]["skipped"] for name in plan if "skipped" in results[name]}
+
+
+def _shallow_copy(adata: AnnData) -> AnnData:
+    """The same arrays in containers of their own, which one step may annotate while others run."""
+    uns = adata.uns | {keys.UNS: dict(_access.record(adata))}
+    parts = {name: dict(getattr(adata, name)) for name in ("obsm", "obsp", "varm")}
+    return AnnData(adata.X, adata.obs.copy(), adata.var.copy(), uns, **parts)
 
 
 def _left_out(adata: AnnData, options: Options) -> dict[str, str]:

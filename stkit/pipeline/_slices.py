@@ -34,7 +34,7 @@ class Slices:
 
     def __init__(self, sources: Sequence[io.Source], workspace: Workspace, **joining: Any) -> None:
         """`joining` are options of `io.combine`."""
-        self._workspace, self._nonzeros = workspace, 0
+        self._workspace, self.nonzeros = workspace, 0
         self._paths = [workspace.entry("slice", source_key(source)) for source in sources]
         is_new = [not h5py.is_hdf5(path) for path in self._paths]
         new = io.read_each(list(compress(sources, is_new)))
@@ -48,7 +48,7 @@ class Slices:
             genes = side.var.select_dtypes(exclude="number").to_csv()
             content.append(fingerprint(source.name, side.X, genes, _access.positions(side)))
             quality.append(side.uns[keys.UNS].pop("quality"))
-            self._nonzeros += side.X.nnz
+            self.nonzeros += side.X.nnz
             side.X = io.placeholder(side)
             hollow[source.name] = side
         self.adata, self._columns = io.combine(hollow, **joining), io.gene_columns(hollow, **joining)
@@ -57,7 +57,7 @@ class Slices:
 
     def check_memory(self) -> None:
         """Refuse a run whose steps on all slices at once cannot fit."""
-        io.check_memory(self.adata.n_obs, self.adata.n_vars, self._nonzeros, slices=len(self._paths))
+        io.check_memory(self.adata.n_obs, self.adata.n_vars, self.nonzeros, slices=len(self._paths))
 
     def _blocks(self) -> Iterator[sparse.csr_matrix]:
         for path, columns in zip(self._paths, self._columns, strict=True):

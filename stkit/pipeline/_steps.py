@@ -50,7 +50,7 @@ class Step:
     compute
         Annotates the data, and returns tables for the report.
     inputs
-        Earlier steps, options, places in the data such as "obs/donor", "counts", "edits_file" and
+        Steps that must end first, options, places in the data such as "obs/donor", "counts", "edits_file" and
         "landmarks". Every step depends on the slices and the seed; "counts" asks for all of them in memory.
     outputs
         The places that it may write. "record" is `uns["stkit"]`.
@@ -218,7 +218,7 @@ PLAN = (
         "align",
         "align",
         _align,
-        "obs/specimen obs/um_per_unit alpha overlap warp scale allow_mirror use_rep landmarks",
+        "image_features obs/specimen obs/um_per_unit alpha overlap warp scale allow_mirror use_rep landmarks",
         "record/alignment obsp/alignment obsp/alignment_confidence obsm/spatial_aligned obsm/spatial_rigid "
         "obs/alignment_confidence obs/alignment_matched obs/stack",
         {"pairs": "alignment a b"},
@@ -268,12 +268,12 @@ PLAN = (
         {"denoising": "denoising"},
     ),
     Step("markers", "markers domains", _markers, "counts domains"),
-    Step("edited_markers", "markers domains", _edited_markers, "counts obs/domain_edited"),
+    Step("edited_markers", "markers domains", _edited_markers, "counts edits"),
     Step(
         "conditions",
         "markers domains",
         _conditions,
-        "counts domains obs/domain_edited obs/condition reference",
+        "counts edits obs/condition reference",
     ),
     Step(
         "alignment_benchmark",

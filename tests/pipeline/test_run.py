@@ -187,6 +187,7 @@ def test_a_rerun_recomputes_exactly_what_changed(finished, slice_files, tmp_path
             "conditions",
             "domain_scores",
             "domains",
+            "edited_markers",
             "edits",
             "integration_benchmark",
             "markers",
