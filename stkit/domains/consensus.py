@@ -36,7 +36,7 @@ _BROAD = 25  # spots averaged to find the axes of broad patterns
 _NEARBY = 7  # spots whose profiles are averaged for the confidence, which is then low near borders
 _PROFILE_RANK = 48
 _LANDMARKS = 2500
-_SIMILARITY = 0.78  # groups that are more alike stay one domain, unless a number is given
+_SIMILARITY = 0.81  # groups that are more alike stay one domain, unless a number is given
 
 
 @dataclass(frozen=True)
