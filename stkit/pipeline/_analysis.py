@@ -92,7 +92,7 @@ def _shallow_copy(adata: AnnData) -> AnnData:
 
 def _left_out(adata: AnnData, options: Options) -> dict[str, str]:
     """The steps that cannot run, or were not asked for, with the reasons."""
-    skipped, specimens = {}, _access.specimens(adata)
+    skipped, specimens = dict[str, str](), _access.specimens(adata)
     if not len(_access.common_genes(adata)):
         able = {"align": "X" not in options.representations, "domains": options.embedding_key}
         if not any(able.values()):

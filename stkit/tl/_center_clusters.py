@@ -94,7 +94,7 @@ def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
 
     if n_clusters is None:
         counts = np.arange(1, min(_MOST_CLUSTERS, 1 + most // 10) + 1)
-        inertias = np.array([best_fit(fitted[:2000], count, 3)[0] for count in counts])
+        inertias = np.array([best_fit(fitted[:2000], int(count), 3)[0] for count in counts])
         n_clusters = counts[np.argmin(np.log(inertias + 1e-9) + _LEAST_GAIN * counts)]
     labels = vq.vq(z, best_fit(fitted, min(n_clusters, most), 30)[1])[0]
     return by_size(labels)

@@ -31,12 +31,11 @@ def beside(peer, found):
 
 
 def dlpfc(folder):
-    for number, (a, b) in enumerate(pairwise(cases.dlpfc(DATA)), 1):
-        paths = saved(folder, [a, cases.moved(b, number)[0]])
-        for mode, options in MODES.items():
-            yield {"Pair": number, "Problem": mode} | beside(
-                paste_on_dlpfc(number), fresh(timed, paths, options)
-            )
+    """The first pair, on which paste-bio is fastest."""
+    a, b = cases.dlpfc(DATA)[:2]
+    paths = saved(folder, [a, cases.moved(b, 1)[0]])
+    for mode, options in MODES.items():
+        yield {"Problem": mode} | beside(paste_on_dlpfc(1), fresh(timed, paths, options))
 
 
 def compiling(folder):

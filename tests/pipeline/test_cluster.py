@@ -85,7 +85,7 @@ def test_a_broken_dataset_is_named_and_the_others_finish(slice_files, tmp_path, 
 
 
 class Fatal(io.Source):
-    def read(self):
+    def digest(self):
         os._exit(1)
 
 
