@@ -74,7 +74,8 @@ def peer_inputs(tissue, adata):
     numbers = adata.obs["slice"].cat.codes.to_numpy()
     if tissue == "Fine bins":
         rows = np.unique(xy // 64, axis=0, return_inverse=True)[1]
-        x, xy, numbers = averager(rows) @ x, averager(rows) @ (xy // 64), np.zeros(rows.max() + 1)
+        mean = averager(rows)
+        x, xy, numbers = mean.sign() @ x, mean @ (xy // 64), np.zeros(rows.max() + 1)
     if adata.n_vars:
         table = anndata.AnnData(x.astype(np.float32))
         scanpy.pp.normalize_total(table)

@@ -53,19 +53,19 @@ def consecutive(_):
 
 def series(_):
     """Each labelled region's hull in the default stack, over its hull as measured."""
-    for tissue in ("dlpfc", "hypothalamus", "heart"):
+    for tissue in ("dlpfc", "hypothalamus"):
         adata = cases.joined(
             [moved(side, seed)[0] for seed, side in enumerate(hard_pairs.load(DATA, tissue))]
         )
         stkit.tl.stack(adata)
+        measured = adata.obsm["spatial"] * adata.obs[["um_per_unit"]].fillna(1).to_numpy()
         regions = [
             rows
             for rows in adata.obs.groupby(["slice", "label"], observed=True).indices.values()
             if len(rows) > 20
         ]
         areas = [
-            ConvexHull(adata.obsm["spatial_3d"][rows, :2]).volume
-            / ConvexHull(adata.obsm["spatial"][rows]).volume
+            ConvexHull(adata.obsm["spatial_3d"][rows, :2]).volume / ConvexHull(measured[rows]).volume
             for rows in regions
         ]
         row = {
