@@ -1,10 +1,11 @@
 """The two-layer graph encoder, run on the two-hop neighbourhood of a batch of spots."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
-from torch_geometric.nn import GCNConv, Linear
 
 from stkit.embedding.settings import Settings
 
@@ -54,28 +55,31 @@ class Network(nn.Module):
     def __init__(self, n_features: int, settings: Settings) -> None:
         super().__init__()
         width, self.edge_weight = settings.width or n_features, settings.edge_weight
-        self.first = Linear(
-            n_features, settings.hidden, weight_initializer="glorot", bias_initializer="zeros"
-        )
-        self.second = GCNConv(settings.hidden, width, normalize=False)
+        # torch-geometric's GCNConv is the tests' oracle. Release 2.8 cannot be imported with torch 2.16.
+        self.first, self.second = nn.Linear(n_features, settings.hidden), nn.Linear(settings.hidden, width)
+        for layer in (self.first, self.second):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
         self.activation = nn.PReLU()
         self.head = nn.Sequential(nn.Linear(width, settings.head), nn.ELU(), nn.Linear(settings.head, width))
         self.read_out = nn.Linear(width, n_features)
         self.shortcut = nn.Parameter(torch.eye(n_features, width)) if settings.shortcut else None
         if settings.shortcut:  # training starts from the inputs themselves
-            nn.init.zeros_(self.second.lin.weight)
+            nn.init.zeros_(self.second.weight)
             nn.init.eye_(self.read_out.weight)
 
     def forward(self, batch: Batch, mask: Tensor | float = 1, kept: np.ndarray | bool = True) -> Tensor:
         """Embed the batch's spots. `mask` has a row for each node within one hop; `kept` covers the edges."""
         weights, n = batch.weights(self.edge_weight * kept), batch.starts[batch.sizes[0]]
-        source, target, starts = (
-            torch.as_tensor(values, device=weights.device)
-            for values in (batch.source, batch.target[:n], batch.starts[: batch.sizes[1]])
+        source, starts = (
+            torch.as_tensor(values, device=weights.device) for values in (batch.source, batch.starts)
         )
-        # The first convolution sums its inputs before weighting them, so no gradient crosses its many edges.
-        x = nn.functional.embedding_bag(source, batch.x, starts, mode="sum", per_sample_weights=weights)
-        x = x * mask
-        z = self.second(self.activation(self.first(x)), torch.stack([source[:n], target]), weights[:n])
+        sum_neighbours = partial(nn.functional.embedding_bag, mode="sum")
+        # Each convolution sums its inputs before weighting them, so no gradient crosses the first's many edges.
+        x = mask * sum_neighbours(source, batch.x, starts[: batch.sizes[1]], per_sample_weights=weights)
+        hidden = self.activation(self.first(x))
+        z = self.second(
+            sum_neighbours(source[:n], hidden, starts[: batch.sizes[0]], per_sample_weights=weights[:n])
+        )
         z = self.activation(z.index_select(0, batch.order))
         return z if self.shortcut is None else z + x[batch.order] @ self.shortcut

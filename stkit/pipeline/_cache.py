@@ -26,7 +26,6 @@ _LIBRARIES = (
     "pandas",
     "scipy",
     "torch",
-    "torch-geometric",
 )
 
 

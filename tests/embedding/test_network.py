@@ -31,6 +31,8 @@ def small(**options):
 
 @pytest.mark.parametrize("dropped", [0, 0.5])
 def test_a_batch_equals_two_whole_graph_convolutions(torch, dropped):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("torch-geometric needs TorchScript, which this torch lacks")
     from torch_geometric.nn import GCNConv
 
     from stkit.embedding.encoder import Batch, Network
@@ -41,7 +43,7 @@ def test_a_batch_equals_two_whole_graph_convolutions(torch, dropped):
     x, spots = rng.random((400, 9), np.float32), np.array([7, 300, 7, 12])
     network = Network(9, PRESETS["paper"])
     first, second = GCNConv(9, 100), GCNConv(100, 50)
-    first.lin.weight.data, second.lin.weight.data = network.first.weight.data, network.second.lin.weight.data
+    first.lin.weight.data, second.lin.weight.data = network.first.weight.data, network.second.weight.data
     edges = torch.tensor(np.array((adjacency == 2).nonzero()[::-1]), dtype=torch.long)
     expected = network.activation(second(network.activation(first(torch.tensor(x), edges)), edges))
 
