@@ -44,6 +44,19 @@ def analyse(
                 _container(adata, part)[key] = value
         order.done(name)
 
+    def start(step: Step) -> None:
+        """Recall a step, compute it here, or leave it running on a thread."""
+        inputs = [known[key] if key in known else _input(adata, context, key) for key in step.inputs.split()]
+        known[step.name] = fingerprint(step.name, slices.content, inputs, context.options.rng)
+        path = workspace.entry(step.name, known[step.name])
+        if (result := recall(path)) is None:
+            with slices.counts(in_memory=in_memory):
+                if overlap and step.name != "align":  # which is alone anyway, and may wait for a cluster
+                    running[threads.submit(_compute, step, _shallow_copy(adata), context)] = step.name
+                    return
+                keep(path, result := _compute(step, adata, context))
+        finish(step.name, result)
+
     # Steps on large data fill the cores by themselves, and their peaks of memory must not add up.
     overlap = in_memory and slices.nonzeros < _LARGE and n_threads() > 1
     running: dict[Future, str] = {}
@@ -52,23 +65,9 @@ def analyse(
         threads = ThreadPoolExecutor(2)
         stack.callback(threads.shutdown, cancel_futures=True)
         while order.is_active():
-            for name in (ready := sorted(order.get_ready(), key=list(plan).index)):
-                inputs = [
-                    known[key] if key in known else _input(adata, context, key)
-                    for key in plan[name].inputs.split()
-                ]
-                known[name] = fingerprint(name, slices.content, inputs, context.options.rng)
-                if (result := recall(workspace.entry(name, known[name]))) is None:
-                    with slices.counts(in_memory=in_memory):
-                        if overlap and name != "align":  # which is alone anyway, and may wait for a cluster
-                            running[threads.submit(_compute, plan[name], _shallow_copy(adata), context)] = (
-                                name
-                            )
-                            continue
-                        keep(
-                            workspace.entry(name, known[name]), result := _compute(plan[name], adata, context)
-                        )
-                finish(name, result)
+            ready = sorted(order.get_ready(), key=list(plan).index)
+            for name in ready:
+                start(plan[name])
             for future in () if ready else wait(running, return_when=FIRST_COMPLETED).done:
                 name = running.pop(future)
                 keep(workspace.entry(name, known[name]), future.result())

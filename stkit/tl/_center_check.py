@@ -46,7 +46,8 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     shares = record["slices"].set_index("slice")["weight"][names].to_numpy()
     if record.get("pooled"):  # these plans follow positions, not the counts of single spots
         rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
-        plans = [stored_plans(adata, centre)[spots][:, rows[name]] for name in names]
+        sampled = stored_plans(adata, centre)[spots]
+        plans = [sampled[:, rows[name]] for name in names]
         plans[0] = plans[0][:, spots]
     else:
         settings = CenterSettings(*(record["parameters"].get(field.name) for field in fields(CenterSettings)))
