@@ -48,7 +48,7 @@ def n_threads() -> int:
 
 def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`work` on each item, in order. Nested calls add no threads."""
-    if len(items) < 2 or threading.current_thread().name.startswith(_NAME):
+    if min(len(items), n_threads()) < 2 or threading.current_thread().name.startswith(_NAME):
         return [work(item) for item in items]
     with ThreadPoolExecutor(n_threads(), _NAME) as pool:
         return list(pool.map(work, items))
