@@ -60,8 +60,10 @@ class Edits:
         Whether any current edit names tissue.
     """
 
+    FILE = "edits.json"
+
     def __init__(self, adata: AnnData, folder: PathLike) -> None:
-        self.adata, self.path = adata, Path(folder, "edits.json")
+        self.adata, self.path = adata, Path(folder, self.FILE)
         self.entries: list[Entry] = []
         self._rows = _access.slice_rows(adata)
         self._identities: dict[str, dict[str, str]] = {}

@@ -54,7 +54,7 @@ class Catalog:
         if folder is None:
             return None, None
         results = [_stamp(folder / file) for file in ("results.h5ad", "center.h5ad", "metrics.csv")]
-        return results, _stamp(folder / "edits.json")
+        return results, _stamp(folder / io.Edits.FILE)
 
     def load(self, name: str) -> tuple[pl.Results, io.Edits]:
         """A run and its edits, read again if their files have changed."""
