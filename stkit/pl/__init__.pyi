@@ -1,5 +1,6 @@
 from . import page as page
 from . import sections as sections
+from ._bokeh import Live as Live
 from ._charts import bars as bars
 from ._charts import compare_composition as compare_composition
 from ._charts import composition as composition
@@ -11,6 +12,7 @@ from ._colors import palette as palette
 from ._colors import store_colors as store_colors
 from ._dots import MAX_DOTS as MAX_DOTS
 from ._dots import Frame as Frame
+from ._dots import Spots as Spots
 from ._dots import tile as tile
 from ._genes import dotplot as dotplot
 from ._genes import trends as trends
@@ -28,6 +30,7 @@ from ._stack import stack as stack
 from ._style import grid as grid
 from ._style import sample as sample
 from ._tissue import SliceMaps as SliceMaps
+from ._tissue import Umap as Umap
 from ._tissue import lassoed as lassoed
 from ._tissue import maps as maps
 from ._tissue import spatial as spatial

@@ -12,7 +12,8 @@ from scipy.sparse.csgraph import depth_first_order
 from stkit import _access, keys, tl
 from stkit.errors import InputError
 from stkit.pl._colors import DOMAINS, INK, Colors, Key, colors_of, palette
-from stkit.pl._style import finish, grid, labels, named_axis, shorten, style
+from stkit.pl._hooks import shorten
+from stkit.pl._style import finish, grid, labels, named_axis, style
 
 _OTHERS = "#9aa5b1"
 _COLUMNS = 4
@@ -63,7 +64,9 @@ def bars(
 def curve(table: pd.DataFrame, x: str, y: str, *, title: str = "") -> hv.Overlay:
     """`y` against `x`, as dots on a line."""
     line = hv.Curve(table, x, y)
-    layers = style(line, color=DOMAINS[0]) * style(hv.Scatter(line), color=DOMAINS[0], size=7)
+    layers = style(line, color=DOMAINS[0], line_width=2) * style(
+        hv.Scatter(line), color=DOMAINS[0], size=7, line_color=None
+    )
     return finish(layers, title, (420, 240), padding=0.08, xlabel=x, ylabel=y)
 
 
@@ -124,7 +127,9 @@ def paga(adata: AnnData, table: pd.DataFrame, *, groups: str = keys.DOMAIN) -> h
     links = (*xy[a].T, *xy[b].T, 1 + 6 * table["connectivity"].to_numpy(), np.where(in_tree, INK, "#cbd2d9"))
     lines = hv.Segments(links, ["x", "y", "x1", "y1"], ["width", "shade"])
     nodes = hv.Points((*xy.T, list(colors.values())), vdims="shade")
-    layers = style(lines, line_width="width", color="shade") * style(nodes, color="shade", size=20)
+    layers = style(lines, line_width="width", color="shade") * style(
+        nodes, color="shade", size=20, line_color=None
+    )
     layers *= labels(zip(*(1.26 * xy).T, shorten(colors, 12), strict=True))
     axes: dict[str, Any] = {"xaxis": None, "yaxis": None, "xlim": (-1.6, 1.6), "ylim": (-1.6, 1.6)}
     return finish(layers, "PAGA: which groups are alike", (290, 290), **axes)

@@ -1,23 +1,22 @@
 """One square map of spots: how positions become dots or pixels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import holoviews as hv
 import numpy as np
-from bokeh import models
+from matplotlib.path import Path
 from scipy.ndimage import distance_transform_edt
 
 from stkit._core.points import nearest
 from stkit.pl._colors import GREY, Paint, rgba
+from stkit.pl._hooks import Hover, Raster, Window
 from stkit.pl._style import finish, sample, style
 
 MAX_DOTS = 20_000  # more are rasterised
 TOOLS = ["pan", "wheel_zoom", "reset", "save"]
-
-Window = tuple[tuple[float, float], tuple[float, float]]  # the ranges of x and y
 
 
 @dataclass(frozen=True)
@@ -51,44 +50,51 @@ class Frame:
         (x, y), half = np.mean(ranges, axis=1).tolist(), float(np.ptp(ranges, axis=1).max()) / 2 or self.reach
         return (x - half, x + half), (y - half, y + half)
 
+    @property
+    def axes(self) -> list[tuple[str, str]]:
+        """Names and labels for x and y. HoloViews zooms axes with one label together."""
+        return [(axis, f"{axis} within {self.reach}") for axis in "xy"]
 
-@dataclass(frozen=True)
-class Raster:
-    """Draws a window as a square of RGBA pixels. It rides on its layer as a hook, for print to draw it finer."""
-
-    draw: Callable[[Window, int], np.ndarray]
-
-    def __call__(self, _plot: Any, _element: Any) -> None:
-        pass
-
-    def layer(self, window: Window, side: int, alpha: float = 1) -> hv.RGB:
-        """The window as an image of `side` × `side` pixels."""
-        (left, right), (bottom, top) = window
-        image = hv.RGB(self.draw(window, side), bounds=(left, bottom, right, top), vdims=list("RGBA"))
-        return style(image, alpha=alpha, hooks=[self], default_tools=TOOLS)
+    def image(self, raster: Raster, side: int, alpha: float = 1, window: Any = None) -> hv.RGB:
+        """A layer of `side` × `side` pixels."""
+        (left, right), (bottom, top) = window = self.window(window)
+        image = hv.RGB(raster.draw(window, side), self.axes, list("RGBA"), bounds=(left, bottom, right, top))
+        return style(image, alpha=alpha, hooks=[raster], default_tools=TOOLS)
 
 
 class Spots:
     """Positions that are already in `frame`, as discs that just touch, times `scale`."""
 
     def __init__(self, xy: np.ndarray, frame: Frame, size: int, scale: float = 1) -> None:
-        gap = np.median(nearest(xy, xy[sample(len(xy), 200)], 5)[0][:, 1:]) if len(xy) > 1 else 0
+        strip = xy[
+            np.argpartition(abs(xy[:, 0] - np.median(xy[:, 0])), min(len(xy), MAX_DOTS) - 1)[:MAX_DOTS]
+        ]
+        gap = np.median(nearest(strip, strip[sample(len(strip), 200)], 5)[0][:, 1:]) if len(xy) > 1 else 0
         least = frame.reach / 200 if len(xy) <= MAX_DOTS else 0  # a raster shows even the smallest
         self.xy, self.frame, self.radius = xy, frame, scale * max(0.52 * float(gap), least)
-        self.side = round(1.4 * size)  # of its rasters, in pixels
+        self.size, self.side = size, round(1.4 * size)  # of the map and of its rasters, in pixels
+
+    def draw(self, values: Any, title: str) -> hv.Element:
+        """A map of one value for each spot, with its own key."""
+        colours = fit_limits(values if isinstance(values, Paint) else Paint.of(values), [(self, slice(None))])
+        return square([self.layer(colours)], title, self.frame, self.size, key=colours.key)
+
+    def inside(self, corners: Any) -> np.ndarray:
+        """Whether each spot lies inside a polygon that was drawn on the map."""
+        return Path(corners).contains_points(self.xy)
 
     def layer(self, paint: Paint, *, alpha: float = 1, window: Any = None) -> hv.Element:
         """Dots, or a raster of `window` if there are many. Grey spots lie under the others."""
         order = np.argsort(~np.isnan(paint.values), kind="stable")
         xy, paint = self.xy[order], paint[order]
         if len(xy) > MAX_DOTS:
-            raster = Raster(partial(_rasterise, xy, paint, self.radius))
-            return raster.layer(self.frame.window(window), self.side, alpha)
+            raster = Raster(lru_cache(1)(partial(_rasterise, xy, paint, self.radius)))
+            return self.frame.image(raster, self.side, alpha, window)
         columns = {"x": xy[:, 0], "y": xy[:, 1], "value": paint.values}
-        dots = hv.Points(columns, vdims="value", datatype=["dictionary"])
+        dots = hv.Points(columns, self.frame.axes, "value", datatype=["dictionary"])
         look: dict[str, Any] = {"cmap": paint.shades, "clim": paint.limits, "clipping_colors": {"NaN": GREY}}
         look |= {"radius": self.radius, "line_color": None, "alpha": alpha, "nonselection_alpha": alpha}
-        hover = partial(_hover, list(paint.colors or ()), paint.missing)
+        hover = Hover(list(paint.colors or ()), paint.missing)
         return style(dots, color="value", show_legend=False, default_tools=TOOLS, hooks=[hover], **look)
 
 
@@ -133,21 +139,8 @@ def _rasterise(xy: np.ndarray, paint: Paint, radius: float, window: Window, side
     return image
 
 
-def _hover(names: list[str], missing: str, plot: Any, _element: Any) -> None:
-    """Name the value under the pointer. Categories travel as numbers, which are far quicker to draw."""
-    if "names" not in plot.handles:
-        code = "return isNaN(value) ? missing : names.length ? names[value] : value.toPrecision(3)"
-        plot.handles["names"] = models.CustomJSHover(code=code)
-        tool = models.HoverTool(tooltips=[("", "@color{name}")], formatters={"@color": plot.handles["names"]})
-        tool.update(renderers=[plot.handles["glyph_renderer"]], visible=False)
-        plot.state.add_tools(tool)
-    plot.handles["names"].args = {"names": names, "missing": missing}
-
-
 def square(layers: list[Any], title: str, frame: Frame, size: int, **options: Any) -> Any:
     """Layers over each other at equal scales, with a scale bar where the units are known."""
-    labels = {axis: f"{axis} within {frame.reach}" for axis in "xy"}  # axes with one label zoom together
-    layers = [layer.redim.label(**labels) for layer in layers]
     figure = hv.Overlay(layers) if len(layers) > 1 else layers[0]
     look: dict[str, Any] = dict(zip(["xlim", "ylim"], frame.window(), strict=True))
     look |= {"xaxis": None, "yaxis": None, "shared_axes": True, "scale_bar": frame.to_scale}

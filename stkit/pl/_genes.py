@@ -95,7 +95,9 @@ def trends(adata: AnnData, genes: Any, *, key: str = "distance", by: str | None 
     for number, (gene, own) in enumerate(curves.groupby("gene", sort=False, observed=True), 1):
         lines = [
             style(
-                hv.Curve(part[[key, "expression"]].to_numpy(float)), color=colors.get(str(name), DOMAINS[0])
+                hv.Curve(part[[key, "expression"]].to_numpy(float)),
+                color=colors.get(str(name), DOMAINS[0]),
+                line_width=2,
             )
             for name, part in own.groupby(pd.Series(groups), observed=True)
         ]

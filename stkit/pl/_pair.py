@@ -81,7 +81,7 @@ class Pair:
         """Slice 0 or 1 alone as it was mounted, over its image. `marks`, in its own coordinates, are numbered."""
         name, frame, colours = list(self.colors)[side], self.own_frames[side], self._paints(color)[side]
         image = tissue_raster(self.adata, name, frame.invert)
-        layers: list[Any] = [image.layer(frame.window(window), 2 * size)] if image else []
+        layers: list[Any] = [frame.image(image, 2 * size, window=window)] if image else []
         spots = Spots(frame(self.given[side]), frame, size)
         layers.append(spots.layer(colours, alpha=0.6 if image else 1, window=window))
         at = frame(np.reshape(marks, (-1, 2)))

@@ -22,8 +22,8 @@ from matplotlib.lines import Line2D
 from stkit.errors import InputError
 from stkit.io._atomic import atomic
 from stkit.pl._colors import DOMAINS, INK, RAMP, Key, rgba
-from stkit.pl._dots import Raster
-from stkit.pl._style import Guides, color_scale, grid, options_of, round_length
+from stkit.pl._hooks import Guides, Raster, color_scale, hook_of, options_of, square_window
+from stkit.pl._style import grid, layers_of, panels_of, round_length
 
 _PIXELS_PER_INCH = 120  # of the screen's sizes, so that its 11-pixel text is about 7 points
 _POINT = 72 / _PIXELS_PER_INCH
@@ -81,9 +81,8 @@ def _draw(figure: Any, dpi: int) -> Figure:
     if getattr(getattr(figure, "layout", None), "meta", None) == "stkit stack":
         _arrange(page, [_stack(page, figure)], 1)
     elif isinstance(figure, hv.core.Dimensioned):
-        figure = _current(figure)
-        layout = figure if isinstance(figure, hv.Layout) else hv.Layout([figure])
-        _arrange(page, [_panel(page, _current(panel), dpi) for panel in layout.values()], layout.shape[1])
+        panels, columns = panels_of(_current(figure))
+        _arrange(page, [_panel(page, _current(panel), dpi) for panel in panels], columns)
     else:
         raise InputError(f"Cannot save a {type(figure).__name__}. Give one figure, or several in `pl.grid`.")
     return page
@@ -122,8 +121,11 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Any:
         axes = _axes(page, 0.01, 0.01)
         axes.set_axis_off()
         return axes
-    layers = [_current(layer) for layer in panel] if isinstance(panel, hv.Overlay) else [panel]
-    look = options_of(layers[0]) | options_of(panel)
+    layers = layers_of(panel)
+    framed = next(
+        (part for part in (panel, *layers) if hook_of(part, Guides)), panel
+    )  # under a user's layers
+    look = options_of(framed) | options_of(panel)
     size = np.array([look.get("frame_width", 300), look.get("frame_height", 300)]) / _PIXELS_PER_INCH
     axes = _axes(page, *size)
     axes.set_title(look.get("title", "").replace("{{", "{").replace("}}", "}"))
@@ -137,10 +139,9 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Any:
             part.set_visible(look.get(f"{name}axis", True) is not None)
     axes.set(**{name: look[name] for name in ("xlim", "ylim") if name in look})
     for depth, layer in enumerate(layers):
-        if not isinstance(layer, hv.Dataset) or len(layer):
-            _layer(axes, layer, {"zorder": depth / 10, "alpha": options_of(layer).get("alpha")}, dpi)
+        _layer(axes, layer, {"zorder": depth / 10, "alpha": options_of(layer).get("alpha")}, dpi)
     axes.autoscale_view()
-    for guides in (hook for hook in look.get("hooks", []) if isinstance(hook, Guides)):
+    if guides := hook_of(framed, Guides):
         _key(axes, guides.key, *guides.ramp(panel))
         if guides.scale_bar:
             _scale_bar(axes)
@@ -159,8 +160,8 @@ def _layer(axes: Any, layer: Any, common: dict[str, Any], dpi: int) -> None:
     color, width = option("color", DOMAINS[0]), option("line_width", 2) * _POINT
     if (scale := color_scale(layer)) and not isinstance(color, str):
         color = rgba(color, *scale) / 255
-    if raster := next((hook for hook in look.get("hooks", []) if isinstance(hook, Raster)), None):
-        window = axes.get_xlim(), (np.mean(axes.get_ylim()) + np.array([-0.5, 0.5]) * np.ptp(axes.get_xlim()))
+    if raster := hook_of(layer, Raster):
+        window = square_window([axes.get_xlim(), axes.get_ylim()])
         pixels = raster.draw(window, round(axes.bbox.width / 72 * dpi))
         axes.imshow(pixels, extent=(*window[0], *window[1]), aspect="auto", interpolation="none", **common)
     elif isinstance(layer, hv.Points | hv.Scatter):

@@ -15,7 +15,8 @@ from stkit.errors import InputError
 from stkit.io._atomic import atomic
 from stkit.pl._colors import GREY, INK, Paint, paint
 from stkit.pl._dots import MAX_DOTS
-from stkit.pl._style import chosen_slices, round_length, sample, shorten
+from stkit.pl._hooks import shorten
+from stkit.pl._style import chosen_slices, round_length, sample
 
 _MOST_NAMES = 20  # of slices, up the side of the picture
 _LAYOUT: dict[str, Any] = {"height": 560, "margin": {"l": 0, "r": 0, "t": 24, "b": 0}, "template": "none"}

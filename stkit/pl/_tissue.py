@@ -8,12 +8,12 @@ from typing import Any
 import holoviews as hv
 import numpy as np
 from anndata import AnnData
-from matplotlib.path import Path
 from PIL import Image
 
 from stkit import _access, io, keys, tl
 from stkit.pl._colors import Expression, paint
-from stkit.pl._dots import MAX_DOTS, TOOLS, Frame, Raster, Spots, Window, fit_limits, square, tile
+from stkit.pl._dots import MAX_DOTS, TOOLS, Frame, Spots, fit_limits, square
+from stkit.pl._hooks import Raster, Window
 from stkit.pl._results import default_basis
 from stkit.pl._style import chosen_slices, grid, sample, style
 
@@ -54,7 +54,7 @@ def tissue_raster(adata: AnnData, name: str, to_spatial: Callable[[Any], np.ndar
         column, row = np.moveaxis(source / factor + 1, -1, 0).astype(int)
         return framed[row.clip(0, len(framed) - 1), column.clip(0, framed.shape[1] - 1)]
 
-    return Raster(draw)
+    return Raster(lru_cache(2)(draw))  # the whole frame, and the window in view
 
 
 class SliceMaps:
@@ -80,7 +80,6 @@ class SliceMaps:
         self.rows, frames = chosen_slices(rows, slices), _frames(adata, xy, self.basis, rows)
         self.spots = {name: Spots(frames[name](xy[rows[name]]), frames[name], size) for name in self.rows}
         self.images = {name: self._image(name, frames[name]) for name in self.rows}
-        self._photo = lru_cache(len(self.rows))(Raster.layer)  # an unchanged layer is not sent again
         self._changed = hv.streams.Counter()
         self.update()
 
@@ -100,7 +99,7 @@ class SliceMaps:
 
         def live(name: str) -> hv.DynamicMap:
             def draw(x_range: Any = None, y_range: Any = None, **_: Any) -> Any:
-                return self.draw(name, window=(x_range, y_range))
+                return self._panel(name, window=(x_range, y_range))
 
             sharpens = self.images[name] or len(self.rows[name]) > MAX_DOTS
             return hv.DynamicMap(draw, streams=[self._changed, *[hv.streams.RangeXY()] * bool(sharpens)])
@@ -115,17 +114,22 @@ class SliceMaps:
     def inside(self, name: str, corners: Any) -> np.ndarray:
         """Whether each spot of the data lies inside a polygon drawn on this slice's map."""
         chosen = np.zeros(self.adata.n_obs, bool)
-        chosen[self.rows[name]] = Path(corners).contains_points(self.spots[name].xy)
+        chosen[self.rows[name]] = self.spots[name].inside(corners)
         return chosen
 
-    def draw(self, name: str, prefix: str = "", window: Any = None) -> Any:
+    def draw(
+        self, color: Any = None, *, highlight: Any = None, opacity: float | None = None, image: bool = True
+    ) -> hv.Layout:
+        """The maps with these options, which are those of `spatial`."""
+        self.update(color, highlight=highlight, opacity=opacity, image=image)
+        return grid([self._panel(name) for name in self.rows], self.columns, linked=True)
+
+    def _panel(self, name: str, prefix: str = "", window: Any = None) -> Any:
         """One slice's map as it is now; a live one has a `window`. The last of the first row has the key."""
         spots, image, live = self.spots[name], self.images[name], window is not None
         visible, layers = image is not None and self._show_image, []
         if image and (visible or live):  # a live map keeps its layers
-            layers.append(
-                self._photo(image, spots.frame.window(window), 2 + 2 * self.size * visible, 1.0 * visible)
-            )
+            layers.append(spots.frame.image(image, 2 + 2 * self.size * visible, 1.0 * visible, window))
         opacity = (0.7 if visible else 1) if self._opacity is None else self._opacity
         dots = spots.layer(self._paint[self.rows[name]], alpha=opacity, window=window)
         layers.append(style(dots, default_tools=TOOLS + self.lasso))
@@ -175,7 +179,7 @@ def spatial(
         panels += [hv.Empty()] * (-len(panels) % across if len(view.rows) > 1 else 0)  # each starts a row
         colours = None if own is None else paint(adata, own, expression)
         view.update(colours, highlight=highlight, opacity=opacity, image=image)
-        panels += [view.draw(name, f"{own}, " if several else "") for name in view.rows]
+        panels += [view._panel(name, f"{own}, " if several else "") for name in view.rows]
     return grid(panels, across, linked=True)
 
 
@@ -190,22 +194,38 @@ def maps(
     """One set of positions, drawn once for each title and values in `colors`, each on its own scale."""
     frame = Frame.around(xy, um_per_unit)
     spots = Spots(frame(xy), frame, size)
-    panels = [tile(spots, values, title, frame, size) for title, values in colors.items()]
+    panels = [spots.draw(values, title) for title, values in colors.items()]
     return grid(panels, columns, linked=True)
+
+
+class Umap:
+    """The UMAP, placed once to be drawn in many colourings. Spots are shuffled, so that no slice hides another."""
+
+    def __init__(self, adata: AnnData, *, size: int = 300) -> None:
+        xy, self.order = _access.positions(adata, keys.UMAP), sample(adata.n_obs, adata.n_obs)
+        frame = Frame.around(xy)
+        self.adata, self.spots = adata, Spots(frame(xy)[self.order], frame, size, 1.9)
+
+    def draw(self, color: Any = keys.DOMAIN, *, highlight: Any = None, title: str = "") -> hv.Element:
+        """The map with these options, which are those of `umap`."""
+        colours = paint(self.adata, color).only(highlight)[self.order]
+        title = title or (f"UMAP by {color}" if isinstance(color, str) else "UMAP")
+        return style(self.spots.draw(colours, title), shared_axes=False)
+
+    def inside(self, corners: Any) -> np.ndarray:
+        """Whether each spot of the data lies inside a polygon drawn on the map."""
+        chosen = np.empty(self.adata.n_obs, bool)
+        chosen[self.order] = self.spots.inside(corners)
+        return chosen
 
 
 def umap(
     adata: AnnData, color: Any = keys.DOMAIN, *, highlight: Any = None, title: str = "", size: int = 300
 ) -> hv.Element:
-    """The UMAP of the embedding, in random order so that no slice hides another. Outside `highlight` is grey."""
-    xy, rows = _access.positions(adata, keys.UMAP), sample(adata.n_obs, adata.n_obs)
-    frame, colours = Frame.around(xy), paint(adata, color).only(highlight)[rows]
-    layer = Spots(frame(xy[rows]), frame, size, 1.9).layer(colours)
-    title = title or (f"UMAP by {color}" if isinstance(color, str) else "UMAP")
-    return square([layer], title, frame, size, key=colours.key, shared_axes=False)
+    """The UMAP of the embedding. Spots where `highlight` is false are grey."""
+    return Umap(adata, size=size).draw(color, highlight=highlight, title=title)
 
 
 def lassoed(adata: AnnData, corners: Any) -> np.ndarray:
     """Whether each spot lies inside a polygon drawn on `umap`."""
-    xy = _access.positions(adata, keys.UMAP)
-    return Path(corners).contains_points(Frame.around(xy)(xy))
+    return Umap(adata).inside(corners)

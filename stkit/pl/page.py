@@ -11,11 +11,12 @@ import bokeh
 import holoviews as hv
 import pandas as pd
 from bokeh.embed import components
-from bokeh.models import Grid, GridPlot, Plot
-from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 from bokeh.resources import Resources
 
 from stkit import io, pl
+from stkit.pl._bokeh import Scene
+from stkit.pl._models import embed
+from stkit.pl._style import is_unchanged
 
 CSS = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
 _VISIBLE_ROWS = 15  # what page.css has room for
@@ -121,8 +122,10 @@ def to_html(item: Any) -> str:
     if isinstance(item, pd.DataFrame | pd.Series):
         return table(pd.DataFrame(item))
     if isinstance(item, hv.core.Dimensioned):
-        script, place = components(_lean(hv.render(item, backend="bokeh")))
-        return f'<div class="stkit-plot">{place}</div>{script}'
+        if is_unchanged(item):
+            return text(Html(embed(Scene(item).root)), "plot", "div")
+        script, place = components(hv.render(item, backend="bokeh"))
+        return text(Html(place + script), "plot", "div")
     # Browsers print a WebGL canvas blank, so a picture takes the place of the 3D stack.
     live = Html(item.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False}))
     if item.layout.meta != "stkit stack":
@@ -130,22 +133,6 @@ def to_html(item: Any) -> str:
     picture = b64encode(pl.to_bytes(item, "png", dpi=120)).decode()
     printed = f'<img class="stkit-print" alt="The 3D stack" src="data:image/png;base64,{picture}">'
     return text(live, "screen", "div") + printed
-
-
-def _lean(model: Any) -> Any:
-    """Drop what a static page never draws: the time to write and open it grows with its Bokeh models."""
-    if isinstance(model, GridPlot):
-        model.toolbar.logo = None
-        for cell in model.children:
-            _lean(cell[0])
-    elif isinstance(model, Plot):
-        plot: Any = model
-        plot.center = [part for part in plot.center if not isinstance(part, Grid)]
-        plot.left, plot.below = ([part for part in side if part.visible] for side in (plot.left, plot.below))
-        for renderer in plot.renderers:
-            if isinstance(renderer, GlyphRenderer):
-                renderer.update(selection_glyph=None, nonselection_glyph=None, muted_glyph=None)
-    return model
 
 
 def show(*items: Any) -> None:

@@ -25,7 +25,7 @@ def show(tab):
     def open_page(build, options=("",)):
         def page():
             choice = pn.widgets.Select(options=list(options))
-            return pn.Column(pn.pane.HoloViews(build(choice), backend="bokeh"), choice)
+            return pn.Column(build(choice), choice)
 
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -62,9 +62,9 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
 
     def build(choice):
         maps = pl.SliceMaps(adata)
-        maps.update("side")
-        pn.bind(maps.update, choice, watch=True)
-        return maps.figure
+        live = pl.Live(maps.draw("side"), scroll=True)
+        pn.bind(lambda color: live.update(maps.draw(color)), choice, watch=True)
+        return live
 
     page = show(build, ["side", "A", "band"])
     assert page.evaluate(IMAGES) == pytest.approx([1609] * 2, abs=1)
@@ -79,9 +79,13 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
 
 
-def test_a_pairs_legend_stays_when_its_positions_change(series, show, tab):
+def test_a_legend_stays_when_holoviews_updates_its_figure(series, show, tab):
     pair = pl.Pair(series, "s1", "s2")
-    page = show(lambda choice: pl.grid([hv.DynamicMap(pn.bind(pair.overlay, choice))], 1), pair.STAGES)
+
+    def build(choice):
+        return pn.pane.HoloViews(pl.grid([hv.DynamicMap(pn.bind(pair.overlay, choice))], 1), backend="bokeh")
+
+    page = show(build, pair.STAGES)
     before = page.evaluate(KEY)
     with tab.redrawing():
         page.locator("select").select_option("after")
@@ -92,7 +96,7 @@ def test_a_pairs_legend_stays_when_its_positions_change(series, show, tab):
 def test_many_labels_leave_the_toolbar_free_and_hover_names_them_as_text(tiny, names, show):
     xy = np.indices((9, 9)).reshape(2, -1).T
     labels = [names.script if number == 40 else f"a long name of cell type {number}" for number in range(81)]
-    page = show(lambda _: pl.spatial(tiny(xy, label=labels), "label"))
+    page = show(lambda _: pl.Live(pl.spatial(tiny(xy, label=labels), "label")))
     page.locator(".bk-tool-icon-reset").click(timeout=20_000)  # fails if something lies over it
     x, y = page.evaluate(
         f"(view => [view.el.getBoundingClientRect().x + view.frame.bbox.hcenter,"
@@ -100,6 +104,31 @@ def test_many_labels_leave_the_toolbar_free_and_hover_names_them_as_text(tiny, n
     )
     page.mouse.move(x, y, steps=3)
     page.locator(".bk-tooltip-row-value", has_text=names.script).wait_for()
+
+
+def test_a_lasso_and_a_tap_report_their_panel_and_place(block, show, tab):
+    maps, heard = pl.SliceMaps(block, slices=["a", "b"]), []
+
+    def build(_):
+        def lassoed(panel, corners):
+            heard.append((panel, maps.inside("b", corners)))
+            live.update(maps.draw("domain", highlight=heard[-1][1]))
+
+        def tapped(*place):
+            heard.append(place)
+            live.update(maps.draw("label"))
+
+        return (live := pl.Live(maps.draw("domain"), on_lasso=lassoed, on_tap=tapped))
+
+    page = show(build)
+    with tab.redrawing():
+        tab.lasso("b", 0.01, 0.5)
+    with tab.redrawing():
+        page.mouse.click(*tab.point("a", 0.5, 0.25))
+    (panel, chosen), place = heard
+    assert panel == 1
+    np.testing.assert_array_equal(chosen, (block.obs["slice"] == "b") & (block.obsm["spatial"][:, 0] < 95))
+    assert place == pytest.approx((0, 0, 51), abs=2)
 
 
 def test_the_stack_names_its_slices_and_offers_no_upload(block, tab, tmp_path):
