@@ -43,16 +43,16 @@ def subset(adata: AnnData, rows: np.ndarray) -> AnnData:
     """`adata[rows]` for reading. Consecutive rows of a plain CSR matrix are not copied."""
     if not len(rows) or (np.diff(rows) != 1).any():
         return adata[rows]
-    part, whole = adata[rows[0] : rows[-1] + 1], None if adata.is_view else adata.X
-    if not isinstance(whole, sparse.csr_matrix) or any(adata.layers) or adata.raw is not None:
-        return part
-    starts = whole.indptr[rows[0] : rows[-1] + 2]
-    block = sparse.csr_matrix(part.shape, dtype=whole.dtype)  # its constructor would copy them
+    whole = None if adata.is_view or any(adata.layers) or adata.raw is not None else adata.X
+    span = slice(rows[0], rows[-1] + 1)
+    if not isinstance(whole, sparse.csr_matrix):
+        return adata[span]
+    starts = whole.indptr[span.start : span.stop + 1]
+    block = sparse.csr_matrix((len(rows), adata.n_vars), dtype=whole.dtype)  # its constructor would copy them
     block.data, block.indices = whole.data[starts[0] : starts[-1]], whole.indices[starts[0] : starts[-1]]
-    block.indptr = starts - starts[0]
-    block.has_canonical_format = whole.has_canonical_format
-    obs = adata.obs.iloc[rows[0] : rows[-1] + 1].copy()
-    return AnnData(block, obs, adata.var.copy(), adata.uns, obsm=dict(part.obsm), varm=dict(adata.varm))
+    block.indptr, block.has_canonical_format = starts - starts[0], whole.has_canonical_format
+    obsm = {key: values[span] for key, values in adata.obsm.items()}
+    return AnnData(block, adata.obs.iloc[span], adata.var, adata.uns, obsm=obsm, varm=dict(adata.varm))
 
 
 def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str]]:

@@ -7,7 +7,6 @@ from contextlib import ContextDecorator, ExitStack, contextmanager
 from functools import cached_property
 from typing import TypeVar
 
-import numba
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
@@ -43,6 +42,8 @@ one_blas_thread = _OneBlasThread()
 
 def n_threads() -> int:
     """The cores that this process may use, or `NUMBA_NUM_THREADS`."""
+    import numba
+
     return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 

@@ -23,8 +23,7 @@ from stkit.registration.transform import Transform
 from stkit.tl._align import ensure_aligned, stored, transforms
 from stkit.tl._align_pair import Inputs, check_settings
 from stkit.transport import nmf
-from stkit.transport.center import CenterSettings, Merger, mixing
-from stkit.transport.pooled_center import merge_pooled, needs_pooling
+from stkit.transport.center import CenterSettings, merge_pools, merge_spots, mixing, needs_pooling
 from stkit.transport.sharpen import sharpen
 
 logger = logging.getLogger(__name__)
@@ -98,42 +97,41 @@ def center(
     given = None if slice_weights is None else _check_shares(slice_weights, rows, names)
     inputs: dict[str, Any] = {"cost": cost, "layer": layer, "weights": weights}
     inputs |= {"slice_key": slice_key, "spatial_key": spatial_key}
-    slices, xy = read_slices(adata, names, inputs), _access.positions(adata, spatial_key, slice_key)
+    slices = read_slices(adata, names, inputs)
     ensure_aligned(adata, alpha=alpha, overlap=overlap, rng=rng, **inputs)
     moves = _moves(stored(adata), transforms(adata), slices, template, checked, keep_unmatched)
     merged = list(moves)
-    if given is not None and not given[merged].any():
+    shares = None if given is None else given[merged].to_numpy()
+    if shares is not None and not shares.any():
         raise InputError(f"The slices that match, {merged}, all have weight 0. Give one of them a weight.")
 
-    sides = [slices[name] for name in merged]
-    rank, is_counts = min(int(rank), *sides[0].values.shape), sides[0].is_counts
-    settings = CenterSettings(
-        rank, cost, checked.alpha, checked.overlap, float(smoothing), int(max_rounds), rng
-    )
-    problem = sides, list(moves.values()), None if given is None else given[merged].to_numpy(), settings
-    pooled = needs_pooling(sides[0], settings)
-    fit = merge_pooled(*problem) if pooled else Merger(*problem).run()
-    del slices, sides, problem  # copies of the counts
+    base, own = slices[merged[0]], rows[merged[0]]
+    rank = min(int(rank), *base.values.shape)
+    settings = CenterSettings(rank, cost, checked.alpha, checked.overlap, smoothing, int(max_rounds), rng)
+    merge = merge_pools if needs_pooling(base, settings) else merge_spots
+    fit = merge([slices[name] for name in merged], list(moves.values()), shares, settings)
+    del slices  # they may be copies of the counts
 
-    spots = np.concatenate([rows[name] for name in merged])
-    _write_plans(adata, fit.plans, rows[merged[0]], spots, np.concatenate([rows[name] for name in names]))
+    # Plans and means are taken over all rows of `adata`.
+    everywhere = sparse.eye(adata.n_obs, format="csr")
+    to_spots = everywhere[np.concatenate([rows[name] for name in merged])]
+    other_specimens = ~np.isin(np.arange(adata.n_obs), np.concatenate([rows[name] for name in names]))
+    plans = everywhere[own].T.tocsr() @ sparse.hstack(fit.plans, "csr") @ to_spots
+    if CENTER in adata.obsp:
+        plans += sparse.diags(other_specimens.astype(float)) @ adata.obsp[CENTER]
+    adata.obsp[CENTER] = plans.sorted_indices()
+    is_counts = base.is_counts
     values = pp.counts(adata, layer=layer, slice_key=slice_key) if is_counts else _access.matrix(adata, layer)
-    average = _average(
-        adata, values, _spread_columns(mixing(fit.plans, fit.shares), spots, adata.n_obs), spots[0]
-    )
-    factors = fit.factors
+    average, factors = _average(adata, values, mixing(fit.plans, fit.shares) @ to_spots, own[0]), fit.factors
     if len(factors.loadings) < adata.n_vars:
-        factors = nmf.regress(
-            log_normalize(average) if is_counts and cost != "kl" else average, factors.weights
-        )
+        target = log_normalize(average) if is_counts and cost != "kl" else average
+        factors = nmf.regress(target, factors.weights)
 
-    obs = adata.obs.iloc[rows[merged[0]]].drop(columns=keys.CENTER_CLUSTER, errors="ignore")
+    obs = adata.obs.iloc[own].drop(columns=keys.CENTER_CLUSTER, errors="ignore")
     obs["n_slices"] = (fit.shares > 0).astype(int) @ [plan.getnnz(axis=1) > 0 for plan in fit.plans]
-    centre = AnnData(
-        average, obs=obs, var=adata.var.copy(), uns={} if is_counts else {"log1p": {"base": None}}
-    )
-    centre.obsm[keys.SPATIAL] = xy[rows[merged[0]]]
-    centre.obsm[keys.NMF], centre.varm["nmf"] = factors.weights, factors.loadings
+    centre = AnnData(average, obs, adata.var.copy(), uns={} if is_counts else {"log1p": {"base": None}})
+    centre.obsm.update({keys.SPATIAL: base.xy.copy(), keys.NMF: factors.weights})
+    centre.varm["nmf"] = factors.loadings
     if keys.MEASURED in adata.varm:
         centre.varm[keys.MEASURED] = adata.varm[keys.MEASURED]
     table = pd.DataFrame({"weight": fit.shares, "overlap": [plan.sum() for plan in fit.plans]}, merged)
@@ -145,7 +143,8 @@ def center(
         "transforms": {str(names.index(name)): move.to_arrays() for name, move in moves.items()},
         "objective": np.array(fit.objectives),
         "converged": fit.converged,
-        "pooled": pooled,
+        "pooled": merge is merge_pools,
+        "genes": len(fit.factors.loadings),
         "parameters": inputs | asdict(settings),
     }
     return centre
@@ -155,41 +154,29 @@ def _average(
     adata: AnnData, values: sparse.csr_matrix, weights: sparse.csr_matrix, template_row: int
 ) -> sparse.csr_matrix:
     """`weights @ values` for the template's genes, where each gene is a mean over the slices that measured it."""
-    average = mix_rows(weights, values)
-    measured, panel = _access.panels(adata)
-    if not measured.all():
-        mass = (weights @ points.averager(panel).sign().T).toarray()
-        for part in blocks(len(mass), 2**20 // adata.n_vars + 1):
-            entries = average[part].tocoo()
-            covered = (mass[part] @ measured)[entries.row, entries.col]
-            kept = measured[panel[template_row], entries.col]
-            average.data[average.indptr[part.start] : average.indptr[part.stop]] *= kept / np.maximum(
-                covered, 1e-12
-            )
-        average.eliminate_zeros()
+    average, (measured, panel) = mix_rows(weights, values), _access.panels(adata)
+    if measured.all():
+        return average
+    mass = (weights @ points.averager(panel).sign().T).toarray()
+    for part in blocks(len(mass), 2**20 // adata.n_vars + 1):
+        factors = measured[panel[template_row]] / np.maximum(mass[part] @ measured, 1e-12)
+        entries = slice(average.indptr[part.start], average.indptr[part.stop])
+        average.data[entries] *= factors[average[part].tocoo().coords]
+    average.eliminate_zeros()
     return average
-
-
-def _spread_columns(block: sparse.csr_matrix, columns: np.ndarray, width: int) -> sparse.csr_matrix:
-    return sparse.csr_matrix((block.data, columns[block.indices], block.indptr), (block.shape[0], width))
 
 
 def center_transforms(centre: AnnData) -> dict[str, Transform]:
     """Each merged slice's transform from its own coordinates to the centre's."""
     record = stored_center(centre)
-    names = record["slices"]["slice"]
-    return {
-        names.iloc[k]: Transform.from_arrays(record["transforms"][str(k)])
-        for k in np.flatnonzero(record["slices"]["merged"])
-    }
+    names, arrays = record["slices"]["slice"], record["transforms"]
+    return {name: Transform.from_arrays(arrays[str(k)]) for k, name in enumerate(names) if str(k) in arrays}
 
 
 def stored_center(centre: AnnData) -> dict[str, Any]:
     """What `center` recorded."""
     if CENTER not in centre.uns.get(keys.UNS, {}):
-        raise InputError(
-            "This is not a centre. Pass the slices first, and then what stkit.tl.center returned."
-        )
+        raise InputError("This is not a centre. Pass the slices, and then what stkit.tl.center returned.")
     return centre.uns[keys.UNS][CENTER]
 
 
@@ -197,23 +184,16 @@ def read_slices(adata: AnnData, names: Iterable[str], parameters: Mapping[str, A
     """The named slices' checked arrays over the genes that all measured, from where `parameters` say that they are."""
     inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))  # type: ignore[arg-type]
     rows, weights = _access.slice_rows(adata, inputs.slice_key), parameters.get("weights")
-    slices = {
-        name: inputs.read(
-            _access.subset(adata, _access.lookup(rows, name, "The list of slices")), name, weights
-        )
-        for name in names
-    }
+    rows = {name: _access.lookup(rows, name, "The list of slices") for name in names}
+    slices = {name: inputs.read(_access.subset(adata, own), name, weights) for name, own in rows.items()}
     measured, panel = _access.panels(adata)
     genes = measured[[panel[rows[name][0]] for name in slices]].all(axis=0)
     if not genes.any():
-        raise InputError(
-            f"No gene is measured in all of {list(slices)}, so they have no centre. Leave a slice out."
-        )
+        raise InputError(f"No gene is measured in all of {list(slices)}. Leave a slice out of the centre.")
     if not genes.all():
         slices = {name: replace(side, values=side.values[:, genes]) for name, side in slices.items()}
-    if len({side.is_counts for side in slices.values()}) > 1 or any(
-        side.values.data.min(initial=0) < 0 for side in slices.values()
-    ):
+    is_scaled = any(not side.is_counts and side.values.min() < 0 for side in slices.values())
+    if is_scaled or len({side.is_counts for side in slices.values()}) > 1:
         raise InputError("A centre cannot merge scaled values, or counts with log values. Give counts.")
     return slices
 
@@ -240,12 +220,9 @@ def _check_shares(given: Any, rows: dict[str, np.ndarray], names: list[str]) -> 
         for name in given:
             _access.lookup(rows, name, "The list of slices")
         given = [given.get(name, 1) for name in names]
-    shares = np.ones(len(names)) if given is None else np.asarray(given)
-    if (
-        shares.shape != (len(names),)
-        or shares.dtype.kind not in "iuf"
-        or not (np.isfinite(shares) & (shares >= 0)).all()
-    ):
+    shares = np.asarray(given)
+    are_numbers = shares.shape == (len(names),) and shares.dtype.kind in "iuf"
+    if not (are_numbers and (np.isfinite(shares) & (shares >= 0)).all()):
         raise InputError(f"slice_weights must be {len(names)} numbers, 0 or more, for the slices {names}.")
     return pd.Series(shares, names, float)
 
@@ -295,34 +272,3 @@ def _moves(
     merged = [name for name in others if name in moves]
     sharpened = spread(lambda name: sharpen(slices[template], slices[name], moves[name]), merged)
     return {template: Transform.similarity()} | dict(zip(merged, sharpened, strict=True))
-
-
-def _write_plans(
-    adata: AnnData,
-    plans: list[sparse.csr_matrix],
-    template: np.ndarray,
-    merged: np.ndarray,
-    specimen: np.ndarray,
-) -> None:
-    """Replace the plans in the rows of this `specimen`, and keep those of others."""
-    entries = sparse.hstack(plans, format="coo")
-    shape = adata.n_obs, adata.n_obs
-    joined = sparse.csr_matrix((entries.data, (template[entries.row], merged[entries.col])), shape)
-    if CENTER in adata.obsp:
-        kept = np.ones(adata.n_obs)
-        kept[specimen] = 0
-        joined += sparse.diags(kept) @ adata.obsp[CENTER]
-    adata.obsp[CENTER] = joined
-
-
-def stored_plans(adata: AnnData, centre: AnnData) -> sparse.csr_matrix:
-    """The plans from the centre's spots to all spots, or an error if a later call has replaced them."""
-    record = stored_center(centre)
-    rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
-    template = rows.get(record["template"], np.empty(0, int))
-    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
-    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
-        raise InputError(
-            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
-        )
-    return plans

@@ -16,7 +16,7 @@ from stkit._core.rows import dense, log_normalize
 from stkit.domains.tree import by_size
 from stkit.errors import InputError
 from stkit.registration.frame import Slice
-from stkit.tl._center import read_slices, stored_center, stored_plans
+from stkit.tl._center import CENTER, read_slices, stored_center
 
 _SAMPLE = 10_000
 _MOST_CLUSTERS = 12
@@ -52,15 +52,21 @@ def center_clusters(
     parameters = record["parameters"]
     _access.lookup(dict.fromkeys(["shares", "log"]), normalize, "The list of normalisations")
     if n_clusters is not None and not (isinstance(n_clusters, Integral) and 1 <= n_clusters <= centre.n_obs):
-        raise InputError(
-            f"n_clusters is {n_clusters!r}. Give a whole number from 1 to {centre.n_obs}, or None."
-        )
+        raise InputError(f"n_clusters is {n_clusters!r}. Give a whole number from 1 to {centre.n_obs}.")
     rows = _access.slice_rows(adata, parameters["slice_key"])
-    plans = stored_plans(adata, centre)
+    template = rows.get(record["template"], np.empty(0, int))
+    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
+    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
+        raise InputError(
+            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
+        )
 
-    factors = _access.finite_rows(centre, keys.NMF)
+    factors, random = _access.finite_rows(centre, keys.NMF), np.random.default_rng(rng)
     shares = factors / factors.sum(axis=1, keepdims=True)
-    labels = _kmeans(shares if normalize == "shares" else np.log1p(100 * shares), n_clusters, rng)
+    features = shares if normalize == "shares" else np.log1p(100 * shares)
+    some = random.permutation(centre.n_obs)[: max(_SAMPLE, n_clusters or 0)]
+    n_clusters = n_clusters or _count_clusters(shares[some[:2000]], random)
+    labels = by_size(vq.vq(features, _kmeans(features[some], n_clusters, 30, random)[1])[0])
     votes = (plans.T @ points.averager(labels).sign().T).tocsr()
     specimens = _access.specimens(adata, parameters["slice_key"])
     prefix = f"{record['specimen']}: " if len(specimens) > 1 else ""
@@ -78,26 +84,23 @@ def center_clusters(
     adata.obs[key_added] = pd.Categorical(column, [*others, *names])
 
 
-def _kmeans(z: np.ndarray, n_clusters: int | None, rng: int) -> np.ndarray:
-    """Labels from the largest cluster on. scikit-learn's k-means would add 1.5 s of imports to a run."""
-    random = np.random.default_rng(rng)
-    fitted = z[random.permutation(len(z))[: max(_SAMPLE, n_clusters or 0)]]
-    most = len(np.unique(fitted.round(5), axis=0))
+def _kmeans(
+    values: np.ndarray, count: int, restarts: int, rng: np.random.Generator
+) -> tuple[float, np.ndarray]:
+    """The least inertia, and its means. scikit-learn's k-means would add 1.5 s of imports to a run."""
+    count, fits = min(count, len(np.unique(values.round(5), axis=0))), [(np.inf, values[:1])]
+    for _ in range(restarts):
+        with suppress(vq.ClusterError):  # a cluster ran empty
+            means = vq.kmeans2(values, count, 25, minit="++", missing="raise", check_finite=False, rng=rng)[0]
+            fits.append((np.square(vq.vq(values, means)[1]).sum(), means))
+    return min(fits, key=lambda fit: fit[0])
 
-    def best_fit(values: np.ndarray, count: int, restarts: int) -> tuple[float, np.ndarray]:
-        fits = [(np.inf, values[:1])]
-        for _ in range(restarts):
-            with suppress(vq.ClusterError):  # a cluster ran empty
-                means = vq.kmeans2(values, count, 25, minit="++", missing="raise", rng=random)[0]
-                fits.append((np.square(vq.vq(values, means)[1]).sum(), means))
-        return min(fits, key=lambda fit: fit[0])
 
-    if n_clusters is None:
-        counts = np.arange(1, min(_MOST_CLUSTERS, 1 + most // 10) + 1)
-        inertias = np.array([best_fit(fitted[:2000], int(count), 3)[0] for count in counts])
-        n_clusters = counts[np.argmin(np.log(inertias + 1e-9) + _LEAST_GAIN * counts)]
-    labels = vq.vq(z, best_fit(fitted, min(n_clusters, most), 30)[1])[0]
-    return by_size(labels)
+def _count_clusters(shares: np.ndarray, rng: np.random.Generator) -> int:
+    """The count after which one more gains too little. On logs, the noise of small shares would hide gains."""
+    counts = np.arange(1, min(_MOST_CLUSTERS, 1 + len(shares) // 10) + 1)
+    inertias = np.array([_kmeans(shares, int(count), 3, rng)[0] for count in counts])
+    return int(counts[np.argmin(np.log(inertias + 1e-9) + _LEAST_GAIN * counts)])
 
 
 def _carry(votes: np.ndarray, section: Slice) -> np.ndarray:

@@ -7,20 +7,23 @@ import numpy as np
 from scipy import sparse
 
 from stkit._core import points
-from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows
+from stkit._core.progress import progress
+from stkit._core.rows import group_sums, log_normalize, mix_rows, row_sums, scale_rows
 from stkit._core.threads import spread
 from stkit.registration.frame import Framed, Slice
 from stkit.registration.pair import CostName, overlay
 from stkit.registration.transform import Transform
-from stkit.transport import fgw, nmf
-from stkit.transport.costs import Cost, Fitted
+from stkit.transport import costs, fgw, geometry, nmf
 from stkit.transport.nmf import Factors
 from stkit.transport.problem import Problem
 
 _TOLERANCE = 1e-3
-_POOLS = 300
 _FIRST_SWEEPS, _LATER_SWEEPS = 18, 8
 _LEAST_RELIABILITY = 0.5
+_GENES = 1_000  # the fewest that a large fit keeps
+_VALUES = 2**22  # of WH, to which a large fit is cut by leaving out genes
+_MOST_VALUES = 2**28  # of WH, above which it also pools spots
+_POOLS = 4_000
 
 
 @dataclass(frozen=True)
@@ -35,111 +38,136 @@ class CenterSettings:
     max_rounds: int
     rng: int
 
+    @property
+    def may_reduce(self) -> bool:
+        """Whether a large problem may be solved on some of its genes, or on pools of its spots."""
+        return self.cost == "kl" and self.overlap is None
+
 
 @dataclass(frozen=True)
 class Centre:
     """A fitted centre, in the row orders of the slices as they were given."""
 
-    factors: Factors
+    factors: Factors  # the loadings cover only the genes that the fit used
     plans: list[sparse.csr_matrix]  # from the template to each slice
     shares: np.ndarray  # each slice's weight
     objectives: list[float]  # one for each round
     converged: bool
 
 
-class Merger:
-    """Merges slices on the first one's spots. It works in frames and row orders of its own.
+def needs_pooling(template: Slice, settings: CenterSettings) -> bool:
+    """Whether the problem is too large for `merge_spots`, and may go to `merge_pools`."""
+    n_spots, n_genes = template.values.shape
+    return settings.may_reduce and n_spots > 2 * _POOLS and n_spots * n_genes > _MOST_VALUES
 
-    `moves` take each slice into the first one's frame. Without `shares`, slices are weighted by `reliability`.
+
+def merge_spots(
+    slices: list[Slice], moves: list[Transform], shares: np.ndarray | None, settings: CenterSettings
+) -> Centre:
+    """Merge slices on the first one's spots, into whose frame `moves` take them.
+
+    Without `shares`, slices are weighted by `reliability`.
     """
+    sides, kl = spread(Framed.of, slices), settings.cost == "kl"
+    if settings.may_reduce:
+        sides = _with_varying_genes(sides)
+    template, others = sides[0], range(1, len(sides))
+    poses = [template.frame @ move @ side.frame.inverse() for move, side in zip(moves, sides, strict=True)]
+    alpha, mass, no_cost = settings.alpha, settings.overlap or 1.0, np.zeros((1, 1))
+    problems = [
+        Problem(template.xy, pose.apply(side.xy), no_cost, template.weights, side.weights, alpha, mass)
+        for pose, side in zip(poses, sides, strict=True)
+    ]
+    values = [log_normalize(side.values) if side.is_counts and not kl else side.values for side in sides]
+    stacked = sparse.vstack(values, "csr")
+    around, alone = points.kernel(template.xy, template.xy, np.inf, 7), sparse.eye(len(template.xy))
+    blend = (alone + settings.smoothing * (around - alone)).astype(np.float32)
 
-    def __init__(
-        self, slices: list[Slice], moves: list[Transform], shares: np.ndarray | None, settings: CenterSettings
-    ) -> None:
-        self.settings, self._kl, is_counts = settings, settings.cost == "kl", slices[0].is_counts
-        self._framed = spread(Framed.of, slices)
-        self._template = template = self._framed[0]
-        self._counts = [side.values for side in self._framed]
-        self._values = spread(log_normalize, self._counts) if is_counts and not self._kl else self._counts
-        self._stacked = sparse.vstack(self._values, "csr")
-        poses = [template.frame @ moves[q] @ side.frame.inverse() for q, side in enumerate(self._framed)]
-        self._xy = [pose.apply(side.xy) for pose, side in zip(poses, self._framed, strict=True)]
+    def first_plan(q: int) -> sparse.csr_matrix:
+        if settings.overlap:
+            return fgw.solve(replace(problems[q], alpha=1), max_rounds=1).plan
+        return overlay(template, sides[q], poses[q])
 
-        def first_plan(q: int) -> sparse.csr_matrix:
-            if settings.overlap:
-                return fgw.solve(replace(self._problem(q, np.zeros((1, 1))), alpha=1), max_rounds=1).plan
-            return overlay(template, self._framed[q], poses[q])
+    def improve_plan(q: int) -> float:
+        problem = replace(problems[q], cost=cost_to(values[q]))
+        if q and settings.overlap:
+            plans[q] = fgw.solve(problem, None, plans[q], max_rounds=10).plan
+        elif q and plans[q].nnz:
+            plans[q] = fgw.solve_within(problem, plans[q], start=None, max_rounds=1).plan
+        return problem.objective(plans[q])
 
-        others = range(1, len(slices))
-        self._plans = [sparse.diags(template.weights, format="csr"), *spread(first_plan, others)]
-        if shares is None:
-            shares = np.r_[
-                1, spread(lambda q: reliability(template.values, self._counts[q], self._plans[q]), others)
-            ]
-        self.shares = shares / shares.sum()
-        around, alone = points.kernel(template.xy, template.xy, np.inf, 7), sparse.eye(len(template.xy))
-        self._blend = (alone + settings.smoothing * (around - alone)).astype(np.float32)
-        self._factors = self._first_factors()
-        self.objectives: list[float] = []
+    def factorise(target: sparse.csr_matrix, start: Factors, sweeps: int) -> Factors:
+        return nmf.factorise(target, start, template.weights, kl=kl, sweeps=sweeps, blend=blend)
 
-    def run(self) -> Centre:
-        """Alternate the two steps until the objective settles."""
-        converged = False
-        for number in range(self.settings.max_rounds):
-            self.transport()
-            sweeps = _LATER_SWEEPS if number else _FIRST_SWEEPS
-            self._factors = self._factorise(self._mean(), self._factors, sweeps)
-            change = np.ptp(self.objectives[-2:])
-            if converged := bool(number and change < _TOLERANCE * max(1, self.objectives[-1])):
-                break
-        factors = replace(self._factors, weights=self._factors.weights[np.argsort(self._template.rows)])
-        return Centre(factors, self.plans(), self.shares, self.objectives, converged)
-
-    def transport(self) -> None:
-        """With WH fixed, improve each plan from its last value, and record the objective."""
+    plans = [sparse.diags(template.weights, format="csr"), *spread(first_plan, others)]
+    shares = _shares(sides, plans, shares)
+    factors = _first_factors(template, mixing(plans, shares), stacked, settings)
+    objectives: list[float] = []
+    for number in progress("Merging", range(settings.max_rounds)):
         # As in the paper, the first plans answer to the template's own expression.
-        factors = self._factors if self.objectives else self._factorise(self._values[0], self._factors, 5)
-        profiles = Fitted(factors, self._kl)
+        cost_to = costs.from_factors(factors if number else factorise(values[0], factors, 5), kl=kl)
+        objectives.append(float(shares @ spread(improve_plan, range(len(sides)))))
+        mean = mix_rows(mixing(plans, shares), stacked)
+        factors = factorise(mean, factors, _LATER_SWEEPS if number else _FIRST_SWEEPS)
+        if converged := bool(number and np.ptp(objectives[-2:]) < _TOLERANCE * max(1, objectives[-1])):
+            break
+    back = [np.argsort(side.rows) for side in sides]
+    plans = [plan[back[0]][:, columns] for plan, columns in zip(plans, back, strict=True)]
+    return Centre(replace(factors, weights=factors.weights[back[0]]), plans, shares, objectives, converged)
 
-        def improve(q: int) -> float:
-            problem, plan = self._problem(q, profiles.cost(self._values[q])), self._plans[q]
-            if q and self.settings.overlap:
-                self._plans[q] = fgw.solve(problem, None, plan, max_rounds=10).plan
-            elif q and plan.nnz:
-                self._plans[q] = fgw.solve_within(problem, plan, start=None, max_rounds=1).plan
-            return problem.objective(self._plans[q]) if plan.nnz else 0.0
 
-        self.objectives.append(float(self.shares @ spread(improve, range(len(self._plans)))))
+def merge_pools(
+    slices: list[Slice], moves: list[Transform], shares: np.ndarray | None, settings: CenterSettings
+) -> Centre:
+    """Merge pools of neighbouring spots. Then match spots by position, within the pools that overlap."""
+    labels = spread(lambda side: points.group(side.xy, _POOLS, rounds=1), slices)
+    pools = spread(lambda q: slices[q].pooled(labels[q]), range(len(slices)))
+    coarse, template = merge_spots(pools, moves, shares, settings), slices[0]
+    weights = template.weights / template.weights.sum()
+    plans = [sparse.diags(weights, format="csr")]
+    for side, own, move, plan in list(zip(slices, labels, moves, coarse.plans, strict=True))[1:]:
+        matched = plan.getnnz(axis=1)[labels[0]] > 0, plan.getnnz(axis=0)[own] > 0
+        plans.append(geometry.plan_by_position(template.xy, move.apply(side.xy), weights, *matched))
+    shares = _shares(slices, plans, shares)
 
-    def plans(self) -> list[sparse.csr_matrix]:
-        """From the template to each slice, in their row orders."""
-        back = [np.argsort(side.rows) for side in self._framed]
-        return [plan[back[0]][:, columns] for plan, columns in zip(self._plans, back, strict=True)]
+    around = points.kernel(pools[0].xy, template.xy, points.pitch(pools[0].xy) / 2, 4)
+    mixtures = around @ coarse.factors.weights
+    totals = mixing(plans, shares) @ np.concatenate([row_sums(side.values) for side in slices])
+    mixtures *= ((totals + 1e-6) / mixtures.sum(axis=1))[:, None]
+    factors = replace(coarse.factors, weights=mixtures.astype(np.float32))
+    return replace(coarse, factors=factors, plans=plans, shares=shares)
 
-    def _problem(self, q: int, cost: Cost | np.ndarray) -> Problem:
-        weights = self._template.weights, self._framed[q].weights
-        return Problem(
-            self._template.xy, self._xy[q], cost, *weights, self.settings.alpha, self.settings.overlap or 1.0
-        )
 
-    def _mean(self) -> sparse.csr_matrix:
-        return mix_rows(mixing(self._plans, self.shares), self._stacked)
+def _neighbourhoods(xy: np.ndarray, at_least: int = 1) -> np.ndarray:
+    return points.group(xy, max(min(300, len(xy) // 4), at_least))
 
-    def _factorise(self, target: sparse.csr_matrix, start: Factors, sweeps: int) -> Factors:
-        return nmf.factorise(
-            target, start, self._template.weights, kl=self._kl, sweeps=sweeps, blend=self._blend
-        )
 
-    def _first_factors(self) -> Factors:
-        """Factorise pools of neighbouring spots: that is cheap, and finds what varies in space."""
-        template, rank = self._template, self.settings.rank
-        labels = points.group(template.xy, max(min(_POOLS, len(template.xy) // 4), 3 * rank))
-        pooling = points.averager(labels, template.weights)
-        pools = mix_rows(pooling @ mixing(self._plans, self.shares), self._stacked)
-        start = Factors.random(pools, rank, np.random.default_rng(self.settings.rng))
-        sizes = np.bincount(labels, template.weights)
-        coarse = nmf.factorise(pools, start, sizes, kl=self._kl, sweeps=max(len(sizes) // 3, 30))
-        return replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
+def _with_varying_genes(sides: list[Framed]) -> list[Framed]:
+    """Large slices with only the genes whose share varies most between neighbourhoods, by Pearson's χ²."""
+    n_spots, n_genes = sides[0].values.shape
+    n_kept = max(_GENES, _VALUES // n_spots)
+    if n_kept > n_genes / 2:  # too little to gain
+        return sides
+
+    def chi_squared(side: Framed) -> np.ndarray:
+        counts = group_sums(side.values, _neighbourhoods(side.xy))
+        expected = np.outer(counts.sum(axis=1), counts.sum(axis=0) / counts.sum())
+        return ((counts - expected) ** 2 / (expected + 1)).sum(axis=0)  # the 1 quiets rare genes
+
+    genes = np.sort(np.argsort(-sum(spread(chi_squared, sides)), kind="stable")[:n_kept])
+    return spread(lambda side: replace(side, values=side.values[:, genes]), sides)
+
+
+def _first_factors(
+    template: Framed, weights: sparse.csr_matrix, values: sparse.csr_matrix, settings: CenterSettings
+) -> Factors:
+    """Factorise `weights @ values` in neighbourhoods: that is cheap, and finds what varies in space."""
+    labels = _neighbourhoods(template.xy, 3 * settings.rank)
+    pools = mix_rows(points.averager(labels, template.weights) @ weights, values)
+    start = Factors.random(pools, settings.rank, np.random.default_rng(settings.rng))
+    sizes = np.bincount(labels, template.weights)
+    coarse = nmf.factorise(pools, start, sizes, kl=settings.cost == "kl", sweeps=max(len(sizes) // 3, 30))
+    return replace(coarse, weights=coarse.weights[labels] + 0.05 * coarse.weights.mean())
 
 
 def mixing(plans: Sequence[sparse.csr_matrix], shares: np.ndarray) -> sparse.csr_matrix:
@@ -149,6 +177,13 @@ def mixing(plans: Sequence[sparse.csr_matrix], shares: np.ndarray) -> sparse.csr
     return scale_rows(mass, 1 / np.maximum(row_sums(mass), 1e-300))
 
 
+def _shares(slices: Sequence[Slice], plans: list[sparse.csr_matrix], given: np.ndarray | None) -> np.ndarray:
+    if given is None:
+        pairs = zip(slices[1:], plans[1:], strict=True)
+        given = np.array([1, *(reliability(slices[0].values, side.values, plan) for side, plan in pairs)])
+    return given / given.sum()
+
+
 def reliability(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_matrix) -> float:
     """How much a count of `b` says about the spot of `a` that it matches: 1 if they differ only by chance.
 
@@ -156,9 +191,8 @@ def reliability(a: sparse.csr_matrix, b: sparse.csr_matrix, plan: sparse.csr_mat
     """
     if not plan.nnz:
         return _LEAST_RELIABILITY
-    entries, count = plan.tocoo(), min(2 * plan.shape[0], 2000)
-    picked = np.searchsorted(np.cumsum(entries.data), (np.arange(count) + 0.5) * (plan.sum() / count))
-    x, y = a[entries.row[picked]], b[entries.col[picked]]
+    rows, columns, _ = geometry.sample_entries(plan, min(2 * plan.shape[0], 2000))
+    x, y = a[rows], b[columns]
     genes = np.argsort(-np.ravel(x.sum(axis=0) + y.sum(axis=0)), kind="stable")[:200]
     x, y = (side[:, genes].toarray().astype(float) for side in (x, y))
     if (x % 1).any() or (y % 1).any() or not (x.any() and y.any()):

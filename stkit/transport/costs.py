@@ -3,6 +3,7 @@
 Every cost has the form c(i, j) = row[i] + column[j] − left[i] · right[j], with sparse factors for sparse counts.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +97,7 @@ def _dots(
 
 def _log_padded(counts: sparse.csr_matrix) -> np.ndarray:
     """log(count + pseudocount) of the stored entries, less the constant that makes it zero wherever the count is."""
-    return np.log1p(counts.data / np.float32(PSEUDOCOUNT))
+    return np.log(counts.data * np.float32(1 / PSEUDOCOUNT) + 1)  # log1p is several times slower
 
 
 def _padded_moments(counts: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
@@ -126,41 +127,39 @@ def squared_distance(a: Any, b: Any) -> Cost:
         middle = a.mean(axis=0)  # keeps float32 products precise
         a, b = a - middle, b - middle
     a, b = sparse.csr_matrix(a, dtype=np.float32), sparse.csr_matrix(b, dtype=np.float32)
-    none_a, none_b = np.empty((a.shape[0], 0)), np.empty((b.shape[0], 0))
-    return Cost(row_sums(a, a.data**2), row_sums(b, b.data**2), a, with_data(b, 2 * b.data), none_a, none_b)
+    return _plain_cost(row_sums(a, a.data**2), row_sums(b, b.data**2), a, with_data(b, 2 * b.data))
 
 
-class Fitted:
-    """Rows of WH, or for KL of log(WH + pseudocount), made only when a solver indexes them."""
+class _LogProduct:
+    """Rows of log(WH + pseudocount), made only when a solver indexes them."""
 
-    def __init__(self, factors: Factors, kl: bool) -> None:
-        self.weights, self.loadings, self.kl = factors.weights, np.ascontiguousarray(factors.loadings.T), kl
-        parts = blocks(len(self.weights), 2**18 // len(factors.loadings) + 1)
-        self.sums = np.concatenate(spread(lambda part: self[part].sum(axis=1), parts)) if kl else None
+    def __init__(self, factors: Factors) -> None:
+        self.weights, self.profiles = factors.weights, np.ascontiguousarray(factors.loadings.T)
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
-        block = self.weights[rows] @ self.loadings
-        if self.kl:
-            block += np.float32(PSEUDOCOUNT)
-            np.log(block, out=block)
-        return block
+        return np.log(self.weights[rows] @ self.profiles + np.float32(PSEUDOCOUNT))
 
-    def cost(self, values: sparse.csr_matrix) -> Cost:
-        """KL from each observed spot to each row of WH, or their squared distance."""
-        if self.sums is None:
-            lengths = (self.weights @ (self.loadings @ self.loadings.T) * self.weights).sum(axis=1)
-            thin = 2 * (values @ self.loadings.T)
-            nothing = sparse.csr_matrix((values.shape[0], 1), dtype=np.float32)
-            return Cost(
-                lengths,
-                row_sums(values, values.data**2),
-                np.zeros((len(lengths), 1)),
-                nothing,
-                self.weights,
-                thin,
-            )
-        totals, negentropy = _padded_moments(values)
-        row = np.log(self.weights.sum(axis=1, dtype=float) + PSEUDOCOUNT * values.shape[1])
+
+def from_factors(factors: Factors, *, kl: bool) -> Callable[[sparse.csr_matrix], Cost]:
+    """What gives the cost between the rows of WH and any observed spots: KL from the spot, or squared distance."""
+    weights, loadings = factors.weights, factors.loadings
+    if not kl:
+        lengths = (weights @ (loadings.T @ loadings) * weights).sum(axis=1)
+        return lambda values: _plain_cost(
+            lengths, row_sums(values, values.data**2), weights, sparse.csr_matrix(2 * (values @ loadings))
+        )
+    logs, parts = _LogProduct(factors), blocks(len(weights), 2**18 // len(loadings) + 1)
+    log_sums = np.concatenate(spread(lambda part: logs[part].sum(axis=1), parts))
+    row = np.log(weights.sum(axis=1, dtype=float) + PSEUDOCOUNT * len(loadings))
+
+    def cost(counts: sparse.csr_matrix) -> Cost:
+        totals, negentropy = _padded_moments(counts)
         column = negentropy / totals - np.log(totals) + np.log(PSEUDOCOUNT)
-        shares, floors = scale_rows(values, 1 / totals), PSEUDOCOUNT / totals[:, None]
-        return Cost(row, column, self, shares, self.sums[:, None], floors)
+        shares, floors = scale_rows(counts, 1 / totals), PSEUDOCOUNT / totals[:, None]
+        return Cost(row, column, logs, shares, log_sums[:, None], floors)
+
+    return cost
+
+
+def _plain_cost(row: np.ndarray, column: np.ndarray, left: Any, right: sparse.csr_matrix) -> Cost:
+    return Cost(row, column, left, right, np.empty((len(row), 0)), np.empty((len(column), 0)))

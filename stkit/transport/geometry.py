@@ -4,8 +4,9 @@ Linearised, the term is a squared distance between each spot's profile of distan
 Merging nearby entries into a few anchors makes that cost linear in spots, and leaves it zero on an isometry.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,15 +14,13 @@ from scipy.spatial.distance import cdist
 
 from stkit._core import points
 from stkit._core.jit import jit
+from stkit._core.rows import row_sums, scale_rows
 from stkit._core.threads import blocks, spread
 
 _EXACT_ENTRIES = 20_000
 
-
-class Profiles(Protocol):
-    """Embeds points of both slices so that squared distance is the gradient of the geometric term."""
-
-    def __call__(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+# Embeds the points of both slices so that squared distance is the gradient of the term.
+Profiles = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def by_pose(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,16 +53,36 @@ class Anchors:
         return _profile(a, places[0], places[1], weights), _profile(b, places[2], places[3], weights)
 
 
+def sample_entries(plan: sparse.csr_matrix, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and masses of `size` entries, at equal steps of a plan's mass."""
+    entries, step = plan.tocoo(), plan.data.sum() / size
+    picked = np.searchsorted(np.cumsum(entries.data), (np.arange(size) + 0.5) * step)
+    return entries.row[picked], entries.col[picked], np.full(size, step)
+
+
 def _entries(
     plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray, limit: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Both ends and the mass of a plan's entries, or of an even sample of `limit` of them."""
-    entries = plan.tocoo()
-    rows, columns, mass = entries.row, entries.col, entries.data
-    if len(mass) > limit:
-        picked = np.searchsorted(np.cumsum(mass), (np.arange(limit) + 0.5) * (mass.sum() / limit))
-        rows, columns, mass = rows[picked], columns[picked], np.full(limit, mass.sum() / limit)
+    rows, columns, mass = (
+        sample_entries(plan, limit) if plan.nnz > limit else (*plan.tocoo().coords, plan.data)
+    )
     return np.hstack([a[rows], b[columns]]), mass
+
+
+def plan_by_position(
+    a: np.ndarray, b: np.ndarray, supply: np.ndarray, in_a: Any = True, in_b: Any = True
+) -> sparse.csr_matrix:
+    """Share each spot's `supply` between the nearest spot of `b` and those whose nearest it is.
+
+    Only near spots are matched, and only those that the masks `in_a` and `in_b` allow.
+    """
+    (to_b, nearest_b), (to_a, nearest_a) = points.nearest(b, a), points.nearest(a, b)
+    rows, columns = np.r_[: len(a), nearest_a[:, 0]], np.r_[nearest_b[:, 0], : len(b)]
+    kept = np.r_[to_b, to_a][:, 0] <= 1.5 * max(points.pitch(a), points.pitch(b))
+    kept &= np.broadcast_to(in_a, len(a))[rows] & np.broadcast_to(in_b, len(b))[columns]
+    links = sparse.csr_matrix((np.ones(kept.sum()), (rows[kept], columns[kept])), (len(a), len(b)))
+    return scale_rows(links, supply / np.maximum(row_sums(links), 1))
 
 
 def distortion(plan: sparse.csr_matrix, a: np.ndarray, b: np.ndarray) -> float:

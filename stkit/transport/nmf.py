@@ -4,7 +4,6 @@ WH is made a block of rows at a time, and never exists whole.
 """
 
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +13,7 @@ from stkit._core.rows import row_sums
 from stkit._core.threads import blocks, spread
 
 _TINY = np.float32(1e-12)
-_BLOCK_VALUES = 2**17  # of WH at a time, so that they stay in the cache
+_BLOCK_VALUES = 2**16  # of WH at a time, so that they stay in the cache
 _STRIDE = 1.8  # KL updates are raised to this power, which nearly halves the sweeps; 2 would diverge
 
 
@@ -71,7 +70,7 @@ def regress(values: sparse.csr_matrix, weights: np.ndarray) -> Factors:
     """The H that fits X at a given W, by non-negative least squares with Poisson weights for the spots."""
     shares = weights / weights.sum(axis=1, keepdims=True)
     parts = blocks(len(weights), len(weights) // 16 + 1)
-    products = reduce(np.add, spread(lambda part: values[part].T @ shares[part], parts))
+    products = np.sum(spread(lambda part: values[part].T @ shares[part], parts), axis=0)
     gram = weights.T @ shares
     loadings = _least_squares(products / gram.sum(axis=0) + _TINY, products, gram, updates=300)
     totals = products.sum(axis=1) + _TINY
@@ -100,29 +99,22 @@ def _kl_sweep(
     def sweep(part: slice) -> np.ndarray:
         numerator = np.zeros_like(profiles)
         for block in blocks(part.stop - part.start, _BLOCK_VALUES // n_genes + 16):
-            own, rows = (
-                weights[part][block],
-                (values.indptr[part.start + block.start :], values.indices, values.data),
-            )
-            ratios = np.zeros((len(own), n_genes), np.float32)
-            _divide(*rows, own @ profiles, ratios)
-            np.maximum(own * (ratios @ loadings) ** stride, _TINY, out=own)
-            _divide(*rows, own @ profiles, ratios)
-            numerator += (own * importance[part][block, None]).T @ ratios
+            own, starts = weights[part][block], values.indptr[part.start + block.start :]
+            counts = _dense_rows(starts, values.indices, values.data, len(own), n_genes)
+            np.maximum(own * (counts / (own @ profiles) @ loadings) ** stride, _TINY, out=own)
+            numerator += (own * importance[part][block, None]).T @ (counts / (own @ profiles))
         return numerator
 
-    n_parts = (
-        1 if values.nnz < 2**17 else 2 if values.nnz < 2**21 else 8
-    )  # not by cores, which would move sums
-    return weights, reduce(np.add, spread(sweep, blocks(n_spots, n_spots // n_parts + 1))).T
+    n_parts = 1 if n_spots * n_genes < 2**20 else 8  # not by cores, which would change the sums' rounding
+    return weights, np.sum(spread(sweep, blocks(n_spots, n_spots // n_parts + 1)), axis=0).T
 
 
-@jit(fastmath=True, error_model="numpy")
-def _divide(
-    starts: np.ndarray, genes: np.ndarray, values: np.ndarray, fitted: np.ndarray, ratios: np.ndarray
-) -> None:
-    """Write X / WH into `ratios` wherever X has an entry."""
-    for row in range(len(fitted)):
+@jit()
+def _dense_rows(
+    starts: np.ndarray, genes: np.ndarray, values: np.ndarray, height: int, width: int
+) -> np.ndarray:
+    block = np.zeros((height, width), np.float32)
+    for row in range(height):
         for entry in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            gene = np.uint32(genes[entry])
-            ratios[row, gene] = values[entry] / (fitted[row, gene] + np.float32(1e-30))
+            block[row, np.uint32(genes[entry])] = values[entry]
+    return block

@@ -9,7 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 from stkit import InputError, datasets, io, metrics, pp, tl
 from stkit._core import points
 from stkit.registration import pair
-from stkit.transport import pooled_center
+from stkit.transport import center as solver
 
 
 def tissue(**options):
@@ -135,8 +135,9 @@ def test_clusters_find_the_layers_in_every_slice_even_beyond_the_overlap(adata):
 def test_the_number_of_clusters_is_found_and_logs_find_the_layers_too():
     adata = datasets.layered_tissue(n_slices=3, n_spots=900)
     centre = tl.center(adata)
-    tl.center_clusters(adata, centre)
-    assert 4 <= centre.obs["center_cluster"].nunique() <= 8  # there are six layers
+    for normalize in ("shares", "log"):
+        tl.center_clusters(adata, centre, normalize=normalize)
+        assert 4 <= centre.obs["center_cluster"].nunique() <= 8  # there are six layers
     tl.center_clusters(adata, centre, normalize="log", n_clusters=6)
     assert adjusted_rand_score(centre.obs["label"], centre.obs["center_cluster"]) > 0.4
 
@@ -151,8 +152,8 @@ def test_same_result_whatever_the_row_order(adata):
 
 @pytest.mark.slow
 def test_a_pooled_centre_averages_the_right_spots_and_finds_the_layers(monkeypatch):
-    for name, value in {"_MOST_VALUES": 1, "_POOLS": 400, "_GENES": 50}.items():
-        monkeypatch.setattr(pooled_center, name, value)
+    for name, value in {"_MOST_VALUES": 1, "_POOLS": 400, "_GENES": 50, "_VALUES": 1}.items():
+        monkeypatch.setattr(solver, name, value)
     adata = tissue(n_slices=2, n_spots=4000, crop=0.15)
     centre = tl.center(adata, template="s1")
     assert record(centre)["pooled"]
@@ -165,6 +166,17 @@ def test_a_pooled_centre_averages_the_right_spots_and_finds_the_layers(monkeypat
     tl.center_clusters(adata, centre, n_clusters=6)
     assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.5
     assert tl.check_center(adata, centre)["merging_helps"].item()
+
+
+def test_a_fit_on_some_genes_keeps_the_markers_and_gives_loadings_for_all(adata, monkeypatch):
+    for name, value in {"_GENES": 40, "_VALUES": 1}.items():
+        monkeypatch.setattr(solver, name, value)
+    centre = tl.center(adata)
+    assert (record(centre)["genes"], len(centre.varm["nmf"])) == (40, 80)
+    fitted = centre.obsm["X_nmf"] @ centre.varm["nmf"].T
+    assert np.corrcoef(fitted.ravel(), centre.X.toarray().ravel())[0, 1] > 0.85
+    tl.center_clusters(adata, centre, n_clusters=6)
+    assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.55
 
 
 def test_a_gene_is_averaged_only_over_the_slices_that_measured_it(adata):

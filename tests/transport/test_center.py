@@ -4,7 +4,7 @@ from scipy import sparse, special
 from scipy.spatial.distance import cdist
 
 from stkit.transport.center import reliability
-from stkit.transport.costs import Fitted
+from stkit.transport.costs import from_factors
 from stkit.transport.nmf import Factors
 
 
@@ -18,7 +18,7 @@ def test_cost_runs_from_the_observed_spot_to_the_factorisation(kl):
     expected = (
         special.rel_entr(u[None], v[:, None]).sum(axis=2) if kl else cdist(fitted, observed, "sqeuclidean")
     )
-    cost = Fitted(factors, kl).cost(sparse.csr_matrix(observed, dtype="f4"))
+    cost = from_factors(factors, kl=kl)(sparse.csr_matrix(observed, dtype="f4"))
     np.testing.assert_allclose(cost.block(np.arange(7), np.arange(11)), expected, rtol=1e-4)
     np.testing.assert_allclose(cost.on(*np.indices((7, 11)).reshape(2, -1)), expected.ravel(), rtol=1e-4)
 
