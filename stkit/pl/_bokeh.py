@@ -131,12 +131,12 @@ def _image(layer: hv.RGB, window: Window | None) -> tuple[dict[str, Any], Model]
 
 def _marks(layer: Any) -> tuple[dict[str, Any], Model]:
     (kind, places), look = _GLYPHS[type(layer)], options_of(layer)
-    data = {own.name: layer.dimension_values(own, expanded=kind != "Patches") for own in layer.vdims}
+    names = layer.dimensions(label="name")
+    columns = dict(zip(places, names, strict=False)) | {name: name for name in names[len(places) :]}
     if kind == "Patches":
-        outlines = layer.split(datatype="array", dimensions=layer.kdims)
-        data |= {place: [outline[:, axis] for outline in outlines] for axis, place in enumerate(places)}
+        data = {name: [shape[column] for shape in layer.data] for name, column in columns.items()}
     else:
-        data |= {place: layer.dimension_values(number) for number, place in enumerate(places)}
+        data = {name: layer.dimension_values(column) for name, column in columns.items()}
 
     def option(name: str) -> Any:
         return field(look[name]) if look[name] in data else look[name]

@@ -12,7 +12,7 @@ from bokeh.palettes import Viridis256
 from scipy.spatial.distance import cdist
 
 from stkit import _access, keys, pp
-from stkit._core.rows import log_normalize, row_sums
+from stkit._core.rows import log_normalize
 from stkit.errors import InputError
 
 INK, GREY, SLATE = "#1f2933", "#d5d9de", "#7b8794"
@@ -152,7 +152,7 @@ class Expression:
         self.totals: np.ndarray | None = None
         try:
             self.matrix = pp.counts(adata)
-            self.totals, self.unit = row_sums(self.matrix), "log counts per 10,000"
+            self.totals, self.unit = np.asarray(self.matrix.sum(axis=1)).ravel(), "log counts per 10,000"
         except InputError:
             self.matrix, self.unit = _access.matrix(adata), "expression"
 
@@ -180,7 +180,7 @@ def paint(adata: AnnData, color: Any, expression: Callable[[], Expression] | Non
         genes = expression() if expression else Expression(adata)
         return Paint.of(genes([color]).ravel(), title=f"{color}, {genes.unit}")
     column, title = adata.obs[color], color.replace("_", " ")
-    if color.endswith("confidence") and column.dtype.kind == "f":
+    if color.endswith("confidence") and column.dtype.kind == "f" and column.dropna().between(0, 1).all():
         return Paint(column.to_numpy(np.float32, na_value=np.nan), title=title)
     colors = None if column.dtype.kind in "fiu" else palette(adata, color)
     return replace(Paint.of(column, colors, title), missing=NO_VALUE)

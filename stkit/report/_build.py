@@ -3,9 +3,12 @@
 import ast
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
+
+import nbformat
 
 from stkit import _access, io
 from stkit._shipped import TEMPLATES
@@ -32,10 +35,11 @@ def build(
     the stem of the page and of the executed notebook. `kernel` is a `Kernel` on `folder` that was started early.
     """
     folder, path = io.results_file(folder).parent, find_template(template)
-    with nullcontext(kernel) if kernel else Kernel(folder, warm_up=path.parent == TEMPLATES) as running:
-        import nbformat  # this import and the next overlap with the kernel's
+    starting = nullcontext(kernel) if kernel else Kernel(folder, warm_up=path.parent == TEMPLATES)
+    with starting as running, ThreadPoolExecutor(1) as thread:
+        import papermill  # noqa: F401  # here, so that two threads do not import the same packages
 
-        exporter = page_exporter()
+        exporter = thread.submit(page_exporter)  # while the kernel draws
         notebook = _execute(path, check_parameters(path, parameters or {}), folder, running)
     for cell in notebook.cells:  # warnings and progress bars quote paths of this machine
         if cell.cell_type == "code":
@@ -43,7 +47,7 @@ def build(
     notebook.metadata.papermill.update(input_path=path.name)
     name = name or ("report" if template == "dataset" else f"report_{path.stem}")
     with io.atomic(folder / f"{name}.html") as page, io.atomic(folder / f"{name}.ipynb") as executed:
-        page.write_text(exporter.from_notebook_node(notebook)[0], encoding="utf-8")
+        page.write_text(exporter.result().from_notebook_node(notebook)[0], encoding="utf-8")
         executed.write_text(nbformat.writes(notebook), encoding="utf-8")
     return folder / f"{name}.html"
 
@@ -75,8 +79,6 @@ def check_parameters(template: Path, parameters: Mapping[str, Any]) -> dict[str,
 
 
 def _read(template: Path) -> Any:
-    import nbformat
-
     try:
         return nbformat.read(template, as_version=4)
     except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
@@ -113,8 +115,10 @@ def _execute(template: Path, parameters: dict[str, Any], folder: Path, kernel: K
 
 
 def page_exporter() -> Any:
-    """What turns a notebook into a page of its Markdown and outputs."""
+    """What turns a notebook into a page of its Markdown and outputs. Its first use, which is slow, is over."""
     from nbconvert import HTMLExporter
 
     hidden = {f"exclude_{part}": True for part in ("input", "input_prompt", "output_prompt", "anchor_links")}
-    return HTMLExporter(template_name="basic", template_file=str(TEMPLATES / "page.html.j2"), **hidden)
+    exporter = HTMLExporter(template_name="basic", template_file=str(TEMPLATES / "page.html.j2"), **hidden)
+    exporter.from_notebook_node(nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell("Text")]))
+    return exporter

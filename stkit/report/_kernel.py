@@ -9,13 +9,15 @@ from typing import Any, Self
 from jupyter_client import AsyncKernelClient, KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
+from stkit.errors import InputError
+
 _LONGEST_SOCKET_FOLDER = 80
-# Bokeh makes many small objects, so the collector is told to run less often. A first figure loads its back end.
+# Imports make many objects and free none, so the collector is told to run less often.
 _WARM_UP = """
 import gc; gc.set_threshold(100_000)
-import numpy, stkit.report.sections
-from stkit.pl import Pair, dotplot, maps, page, sankey, save, stack
-page.to_html(maps(numpy.eye(2), {"": [0, 1]}))
+import stkit.report.sections
+from stkit.tl import decode, pair_transforms
+from stkit.pl import Pair, dotplot, sankey, stack, to_bytes
 """
 
 
@@ -26,6 +28,8 @@ class Kernel(KernelManager):
     """
 
     def __init__(self, folder: str | Path, *, warm_up: bool = True) -> None:
+        if not Path(folder).is_dir():
+            raise InputError(f"There is no folder {folder}. Name one that `stkit run` or `stkit demo` wrote.")
         # Only an asynchronous client notices that a kernel has died.
         specs = KernelSpecManager(kernel_dirs=[])
         super().__init__(kernel_spec_manager=specs, client_factory=AsyncKernelClient)
@@ -37,9 +41,7 @@ class Kernel(KernelManager):
             private = cleanup.enter_context(TemporaryDirectory(prefix="stkit-"))
             if os.name == "posix" and len(private) < _LONGEST_SOCKET_FOLDER:
                 self.transport, self.ip = "ipc", f"{private}/kernel"
-            # Validation is a twentieth of the drawing, for warnings that a report drops.
-            environment = os.environ | {"BOKEH_VALIDATE_DOC": "false"}
-            self.start_kernel(cwd=self._folder, extra_arguments=self._options, env=environment)
+            self.start_kernel(cwd=self._folder, extra_arguments=self._options)
             cleanup.callback(self.shutdown_kernel, now=True)
             self._cleanup = cleanup.pop_all()
         return self

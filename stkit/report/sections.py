@@ -1,6 +1,6 @@
 """The parts of a report. Each takes `Results`, and returns items for `pl.show` or says what is missing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,17 +31,16 @@ _SHOWN |= {"markers", "edited_markers", "conditions", "composition_test", "paga"
 _SHOWN |= {"domain_sharing", "domain_scores", "integration_benchmark"}
 
 
-def _sentences(results: Results, writers: Iterable[Callable[[Results], Items]]) -> list[str]:
+def _sentences(write: Callable[[Results], Items], results: Results) -> list[str]:
     sentences: list[str] = []
-    for write in writers:
-        with suppress(InputError):  # a step that did not run has nothing to say
-            sentences.extend(write(results))
+    with suppress(InputError):  # a step that did not run has nothing more to say
+        sentences.extend(write(results))
     return sentences
 
 
 def concerns(results: Results) -> list[str]:
     """Everything that needs a look, on any topic."""
-    findings = _sentences(results, (module.findings for module in _MODULES))
+    findings = (finding for module in _MODULES for finding in _sentences(module.findings, results))
     return [finding for finding in findings if isinstance(finding, Concern)]
 
 
@@ -51,8 +50,10 @@ def summary(results: Results, *, topics: Sequence[str] = tuple(_TOPICS)) -> list
     sizes = {"slice": len(results.slices), "spot": results.adata.n_obs, "gene": results.adata.n_vars}
     groups = filter(results.has, (keys.SPECIMEN, keys.DONOR, keys.CONDITION, keys.DOMAIN))
     sizes |= {key: results.adata.obs[key].nunique() for key in groups}
-    findings, flagged = _sentences(results, (module.findings for module in modules)), concerns(results)
-    found = [finding for finding in findings if not isinstance(finding, Concern)]
+    said = {module: _sentences(module.findings, results) for module in _MODULES}
+    flagged = [finding for own in said.values() for finding in own if isinstance(finding, Concern)]
+    findings = [finding for module in modules for finding in said[module]]
+    found = [finding for finding in findings if finding not in flagged]
     nothing = "Only what is listed below." if findings else "Nothing on this topic was run."
     all_clear = ["None of the built-in checks raised a concern."]
     items = [
@@ -79,7 +80,8 @@ def others(results: Results) -> list[Any]:
 def methods(results: Results) -> list[Any]:
     """A methods paragraph, citations, and the parameters, versions and inputs of the run."""
     opening = f"Data were analysed with stkit {results.record.get('written_by', __version__)}."
-    paragraph = " ".join([opening, *_sentences(results, (module.methods for module in _MODULES))])
+    sentences = [sentence for module in _MODULES for sentence in _sentences(module.methods, results)]
+    paragraph = " ".join([opening, *sentences])
     citations = [f"{authors}. {source}" for authors, source in _PAPERS.items() if authors in paragraph]
     stored = {"parameter": results.run.get("parameters"), "package": results.run.get("versions")}
     provenance = [
