@@ -108,17 +108,19 @@ def browser():
 class Tab:
     """A page at laptop width that records every error, and every attempt to reach outside."""
 
+    SHOWN = """[...Bokeh.index.all_views()].filter(view =>
+        (view.plot_view ?? view).el?.checkVisibility?.({visibilityProperty: true}))"""
     # Everything that is drawn: each glyph's data, opacity and colour range, and Plotly's traces.
     DRAWN = """() => {
-        const views = [...Bokeh.index.all_views()];
+        const views = SHOWN;
         const glyphs = views.filter(view => view.model.type == "GlyphRenderer").map(({model}) =>
             [model.data_source.data, model.glyph.fill_alpha, model.glyph.fill_color?.transform?.high]);
         const traces = views.filter(view => view.model.type.endsWith("PlotlyPlot")).map(view =>
             view.container?._fullData?.map(trace => [trace.x, trace.z, trace.marker?.color]));
         const digest = array => array.reduce((sum, value, place) => sum + (value || 0) * (place % 7 + 1), 0);
         return JSON.stringify([glyphs, traces], (_, value) => ArrayBuffer.isView(value) ? digest(value) : value);
-    }"""
-    PLOTS = "[...Bokeh.index.all_views()].filter(view => view.model.type == 'Figure')"
+    }""".replace("SHOWN", SHOWN)
+    PLOTS = f"{SHOWN}.filter(view => view.model.type == 'Figure')"
     IDLE = """window.Bokeh?.documents?.length >= Math.max(1, document.querySelectorAll('.stkit-plot').length)
         && Bokeh.documents.every(doc => doc.is_idle)"""
 

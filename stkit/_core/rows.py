@@ -14,13 +14,9 @@ def dense(values: Any) -> np.ndarray:
 
 
 def row_sums(values: sparse.csr_matrix, data: np.ndarray | None = None) -> np.ndarray:
-    """Sum each row in float64, with `data` in place of the stored values if given."""
-    sums = np.zeros(values.shape[0])
-    filled = np.diff(values.indptr) > 0
-    if values.nnz:
-        sums[filled] = np.add.reduceat(
-            values.data if data is None else data, values.indptr[:-1][filled], dtype=float
-        )
+    """Each row's sum as float64, with `data` in place of the stored values if given."""
+    sums, filled = np.zeros(values.shape[0]), np.diff(values.indptr) > 0
+    sums[filled] = np.add.reduceat(values.data if data is None else data, values.indptr[:-1][filled])
     return sums
 
 

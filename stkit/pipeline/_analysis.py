@@ -13,9 +13,9 @@ from stkit import _access, io, keys
 from stkit._core.threads import n_threads, one_blas_thread
 from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep, recall
-from stkit.pipeline._options import Options
+from stkit.pipeline._options import STEPS, Options
 from stkit.pipeline._slices import Slices
-from stkit.pipeline._steps import PLAN, STEPS, Context, Skip, Step, Tables
+from stkit.pipeline._steps import PLAN, Context, Skip, Tables
 from stkit.pipeline._workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -31,47 +31,45 @@ def analyse(
     steps = set(STEPS) - set(skipped)
     if in_memory := bool(steps - {"align"}):
         slices.check_memory()
-    plan = {step.name: step for step in PLAN if steps.issuperset(step.asked_by.split())}
-    order = TopologicalSorter({name: plan.keys() & step.inputs.split() for name, step in plan.items()})
-    known: dict[str, Any] = dict.fromkeys(["counts", *(step.name for step in PLAN)])
+    steps |= {"labels"} if context.options.label_key else set()
+    plan = [name for name, step in PLAN.items() if steps.issuperset(step.needs)]
+    order = TopologicalSorter({name: set(plan) & set(PLAN[name].inputs) for name in plan})
+    known: dict[str, Any] = dict.fromkeys(PLAN)
     known |= {"edits_file": edits, "landmarks": list(io.read_landmarks(adata, context.folder).items())}
     results: dict[str, dict[str, Any]] = {}
+    running: dict[Future, str] = {}
 
-    def finish(name: str, result: dict[str, Any]) -> None:
+    def start(name: str) -> None:
+        """Recall a step, compute it here, or leave it running on a thread."""
+        inputs = [known[key] if key in known else _input(adata, context, key) for key in PLAN[name].inputs]
+        known[name] = fingerprint(name, slices.content, inputs, context.options.rng)
+        if (result := recall(workspace.entry(name, known[name]))) is not None:
+            return finish(name, result, is_new=False)
+        with slices.counts(in_memory=in_memory):
+            # Steps on large data fill the cores by themselves, and their peaks of memory must not add up.
+            # Alignment is alone anyway, and may wait for a cluster.
+            if not in_memory or slices.nonzeros > _LARGE or n_threads() == 1 or name == "align":
+                return finish(name, _compute(name, adata, context))
+            running[threads.submit(_compute, name, _shallow_copy(adata), context)] = name
+
+    def finish(name: str, result: dict[str, Any], *, is_new: bool = True) -> None:
+        if is_new:
+            keep(workspace.entry(name, known[name]), result)
         results[name] = result
         for part, values in result["outputs"].items():
             for key, value in values.items():
                 _container(adata, part)[key] = value
         order.done(name)
 
-    def start(step: Step) -> None:
-        """Recall a step, compute it here, or leave it running on a thread."""
-        inputs = [known[key] if key in known else _input(adata, context, key) for key in step.inputs.split()]
-        known[step.name] = fingerprint(step.name, slices.content, inputs, context.options.rng)
-        path = workspace.entry(step.name, known[step.name])
-        if (result := recall(path)) is None:
-            with slices.counts(in_memory=in_memory):
-                if overlap and step.name != "align":  # which is alone anyway, and may wait for a cluster
-                    running[threads.submit(_compute, step, _shallow_copy(adata), context)] = step.name
-                    return
-                keep(path, result := _compute(step, adata, context))
-        finish(step.name, result)
-
-    # Steps on large data fill the cores by themselves, and their peaks of memory must not add up.
-    overlap = in_memory and slices.nonzeros < _LARGE and n_threads() > 1
-    running: dict[Future, str] = {}
     order.prepare()
     with one_blas_thread, ExitStack() as stack:
         threads = ThreadPoolExecutor(2)
         stack.callback(threads.shutdown, cancel_futures=True)
         while order.is_active():
-            ready = sorted(order.get_ready(), key=list(plan).index)
-            for name in ready:
-                start(plan[name])
+            for name in (ready := sorted(order.get_ready(), key=plan.index)):
+                start(name)
             for future in () if ready else wait(running, return_when=FIRST_COMPLETED).done:
-                name = running.pop(future)
-                keep(workspace.entry(name, known[name]), future.result())
-                finish(name, future.result())
+                finish(running.pop(future), future.result())
 
     tables: Tables = {"quality": slices.quality}
     for name in plan:
@@ -80,6 +78,20 @@ def analyse(
         for key, table in results[name]["tables"].items():
             tables[key] = pd.concat([tables[key], table], ignore_index=True) if key in tables else table
     return tables, skipped | {name: results[name]["skipped"] for name in plan if "skipped" in results[name]}
+
+
+def _compute(name: str, adata: AnnData, context: Context) -> dict[str, Any]:
+    """A step's tables and the outputs that it wrote."""
+    if name in STEPS:
+        logger.info("Running %s", name)
+    try:
+        result: dict[str, Any] = {"tables": PLAN[name].compute(adata, context) or {}, "outputs": {}}
+    except Skip as reason:
+        return {"tables": {}, "outputs": {}, "skipped": str(reason)}
+    for part, key in PLAN[name].outputs:
+        if (value := _container(adata, part).get(key)) is not None:
+            result["outputs"].setdefault(part, {})[key] = value.values if part == "obs" else value
+    return result
 
 
 def _shallow_copy(adata: AnnData) -> AnnData:
@@ -95,9 +107,7 @@ def _left_out(adata: AnnData, options: Options) -> dict[str, str]:
     if not len(_access.common_genes(adata)):
         able = {"align": "X" not in options.representations, "domains": options.embedding_key}
         if not any(able.values()):
-            raise InputError(
-                "The slices hold no genes. Name another representation with --use-rep or --embedding-key."
-            )
+            raise InputError("The slices hold no genes. Name what to use with --use-rep or --embedding-key.")
         skipped |= {step: "no gene is measured in every slice" for step in STEPS if not able.get(step)}
     if max(map(len, specimens.values())) < 2:
         reason = "there is only one slice" if len(specimens) == 1 else "each specimen has only one slice"
@@ -108,7 +118,7 @@ def _left_out(adata: AnnData, options: Options) -> dict[str, str]:
 def set_inputs_aside(adata: AnnData) -> dict[str, str]:
     """Add "_input" to whatever the inputs hold under the name of a result. Returns the new names."""
     renamed = {}
-    for part, key in (place.split("/") for step in PLAN for place in step.outputs.split()):
+    for part, key in (place for step in PLAN.values() for place in step.outputs):
         if part in ("obs", "obsm") and key != keys.IMAGE and key in (container := _container(adata, part)):
             renamed[key] = f"{key}_input"
             container[renamed[key]] = container.pop(key)
@@ -127,17 +137,3 @@ def _input(adata: AnnData, context: Context, name: str) -> Any:
     value = getattr(context.options, name)
     named = [key for key in (value if isinstance(value, list | tuple) else [value]) if isinstance(key, str)]
     return value, [(adata.obs.get(key), adata.obsm.get(key)) for key in named]
-
-
-def _compute(step: Step, adata: AnnData, context: Context) -> dict[str, Any]:
-    """A step's tables, and the outputs that it wrote."""
-    if step.name in STEPS:
-        logger.info("Running %s", step.name)
-    try:
-        result: dict[str, Any] = {"tables": step.compute(adata, context), "outputs": {}}
-    except Skip as reason:
-        return {"tables": {}, "outputs": {}, "skipped": str(reason)}
-    for part, key in (place.split("/") for place in step.outputs.split()):
-        if (value := _container(adata, part).get(key)) is not None:
-            result["outputs"].setdefault(part, {})[key] = value.values if part == "obs" else value
-    return result

@@ -18,15 +18,7 @@ import stkit
 from stkit import io
 from stkit.io._store import file_hash
 
-_LIBRARIES = (
-    "anndata",
-    "igraph",
-    "numba",
-    "numpy",
-    "pandas",
-    "scipy",
-    "torch",
-)
+_LIBRARIES = ("anndata", "igraph", "numba", "numpy", "pandas", "scipy", "torch")
 
 
 @cache

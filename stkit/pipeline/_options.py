@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from stkit import _access
 from stkit.errors import InputError
-from stkit.pipeline._steps import STEPS, with_prerequisites
 from stkit.tl._align_pair import check_settings
+
+STEPS = ("align", "center", "embed", "domains", "denoise", "markers", "benchmark")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,16 @@ class Options:
         wanted = {self.steps} if isinstance(self.steps, str) else set(self.steps)
         for step in wanted:
             _access.lookup(dict.fromkeys([*STEPS, "stack", "report"]), step, "The list of steps")
-        object.__setattr__(self, "steps", with_prerequisites(wanted, own_embedding=bool(self.embedding_key)))
+        prerequisites = {
+            "stack": "align",
+            "center": "align",
+            "markers": "center" if "center" in wanted else "domains",  # the centre has markers of its own
+            "domains": "domains" if self.embedding_key else "embed",
+            "denoise": "embed",
+        }
+        for step, prerequisite in prerequisites.items():
+            wanted |= {prerequisite} if step in wanted else set()
+        object.__setattr__(self, "steps", tuple(step for step in STEPS if step in wanted))
         if self.n_domains is not None and self.n_domains < 1:
             raise InputError(f"n_domains is {self.n_domains}. It must be at least 1.")
         if self.rng < 0:

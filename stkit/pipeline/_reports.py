@@ -41,7 +41,7 @@ def check(options: Options) -> None:
 
 def edits_hash(folder: Path) -> str:
     """A key for the edits that people have made in `folder`."""
-    return file_hash(path) if (path := folder / "edits.json").is_file() else ""
+    return file_hash(path) if (path := folder / io.Edits.FILE).is_file() else ""
 
 
 def write_all(workspace: Workspace, options: Options, kernel: "report.Kernel | None") -> None:
@@ -53,18 +53,25 @@ def write_all(workspace: Workspace, options: Options, kernel: "report.Kernel | N
         for file, entry in workspace.ledger.items()
         if entry.get("recipe", {}).get("template") in report.templates()
     }
-    own = {"template": options.template, "parameters": dict(options.parameters)}
-    if (earlier := recipes.pop("report", None)) and earlier["template"] == options.template:
-        recipes["report"] = own | {"parameters": earlier["parameters"] | dict(options.parameters)}
-    for name, recipe in recipes.items():
+    earlier = recipes.pop("report", {})
+    remembered = earlier["parameters"] if earlier.get("template") == options.template else {}
+
+    def remake(
+        name: str, template: str | Path, parameters: Mapping[str, Any], kernel: "report.Kernel | None"
+    ) -> bool:
         try:
-            _write(workspace, name, **recipe, unless_current=True)
+            _write(workspace, name, template, parameters, unless_current=True, kernel=kernel)
         except InputError as error:  # its parameters may name genes that the new inputs lack
             logger.warning("%s.html was not made again with its earlier parameters. %s", name, error)
-        else:
-            own = {} if name == "report" else own
-    if own:
-        _write(workspace, "report", **own, unless_current=True, kernel=kernel)  # type: ignore[arg-type]
+            return False
+        return True
+
+    if not remembered:
+        _write(workspace, "report", options.template, options.parameters, unless_current=True, kernel=kernel)
+    elif not remake("report", options.template, remembered | dict(options.parameters), kernel):
+        _write(workspace, "report", options.template, options.parameters)
+    for name, recipe in recipes.items():
+        remake(name, **recipe, kernel=None)
 
 
 def _write(

@@ -64,9 +64,8 @@ def run_dataset(
         workspace.check_free(*RESULTS, *_reports.MAIN)
         inputs = [source_key(source) for source in sources], _parameters(options), name
         kernel = None
-        if options.landmarks or not workspace.is_current(
-            fingerprint(inputs, _reports.edits_hash(out)), *RESULTS
-        ):
+        is_current = workspace.is_current(fingerprint(inputs, _reports.edits_hash(out)), *RESULTS)
+        if options.landmarks or not is_current:
             if options.template is not None:
                 kernel = stack.enter_context(report.Kernel(out))  # it imports while the analysis runs
             allow_disjoint = "X" not in options.representations
@@ -100,7 +99,6 @@ def _write_results(
     about = {"name": name, "parameters": _parameters(options), "versions": versions(), "skipped": reasons}
     about["edits"] = len(_access.record(adata).get("edits", ()))
     _access.record(adata).update(tables=tables, run=about)
-
     pl.store_colors(adata)
 
     _reports.set_strays_aside(workspace)
@@ -121,9 +119,7 @@ def _settle_keys(adata: AnnData, options: Options) -> Options:
     if label_key and _access.lookup(adata.obs, label_key, "The slices' obs").isna().all():
         label_key = None
     if options.embedding_key:
-        _access.lookup(
-            dict.fromkeys([*adata.obsm, *adata.obs]), options.embedding_key, "The slices' obsm or obs"
-        )
+        _access.lookup({**adata.obsm, **adata.obs}, options.embedding_key, "The slices' obsm or obs")
     conditions = dict.fromkeys(map(str, adata.obs.get(keys.CONDITION, pd.Series()).dropna().unique()))
     if options.reference is not None and len(conditions) != 1:
         _access.lookup(conditions, options.reference, "The list of conditions")

@@ -9,15 +9,18 @@ from typing import Any
 
 import anndata
 import h5py
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from tqdm.auto import tqdm
 
 from stkit import _access, io, keys, pp
+from stkit._core.progress import progress
 from stkit.errors import InputError
-from stkit.pipeline._cache import fingerprint
+from stkit.pipeline._cache import fingerprint, keep
 from stkit.pipeline._workspace import Workspace
+
+_NOTES = "stkit_notes"
 
 
 def source_key(source: io.Source) -> str:
@@ -34,26 +37,20 @@ class Slices:
 
     def __init__(self, sources: Sequence[io.Source], workspace: Workspace, **joining: Any) -> None:
         """`joining` are options of `io.combine`."""
-        self._workspace, self.nonzeros = workspace, 0
-        self._paths = [workspace.entry("slice", source_key(source)) for source in sources]
-        is_new = [not h5py.is_hdf5(path) for path in self._paths]
+        found = [source_key(source) for source in sources]
+        self._workspace, self._paths = workspace, [workspace.entry("slice_counts", key) for key in found]
+        outlines = [workspace.entry("slice", key) for key in found]
+        is_new = [not all(map(h5py.is_hdf5, paths)) for paths in zip(outlines, self._paths, strict=True)]
         new = io.read_each(list(compress(sources, is_new)))
-        hollow, quality, content = {}, [], []
-        for number, source in enumerate(
-            tqdm(sources, "Reading", unit="slice", delay=1, leave=False, disable=None)
-        ):
-            if is_new[number]:
-                io.save(_checked(next(new), source), self._paths[number])
-            side = io.load(self._paths[number])
-            genes = side.var.select_dtypes(exclude="number").to_csv()
-            content.append(fingerprint(source.name, side.X, genes, _access.positions(side)))
-            quality.append(side.uns[keys.UNS].pop("quality"))
-            self.nonzeros += side.X.nnz
-            side.X = io.placeholder(side)
-            hollow[source.name] = side
-        self.adata, self._columns = io.combine(hollow, **joining), io.gene_columns(hollow, **joining)
-        self.quality, self.content = pd.concat(quality, ignore_index=True), fingerprint(content, joining)
+        for number in progress("Reading", np.flatnonzero(is_new)):
+            _park(next(new), sources[number], outlines[number], self._paths[number])
+        sides = {source.name: io.load(path) for source, path in zip(sources, outlines, strict=True)}
+        notes = [side.uns.pop(_NOTES) for side in sides.values()]
+        self.adata, self._columns = io.combine(sides, **joining), io.gene_columns(sides, **joining)
         del self.adata.X
+        self.quality = pd.concat([note["quality"] for note in notes], ignore_index=True)
+        self.nonzeros = sum(int(note["nonzeros"]) for note in notes)
+        self.content = fingerprint([note["content"] for note in notes], joining)
 
     def check_memory(self) -> None:
         """Refuse a run whose steps on all slices at once cannot fit."""
@@ -62,7 +59,7 @@ class Slices:
     def _blocks(self) -> Iterator[sparse.csr_matrix]:
         for path, columns in zip(self._paths, self._columns, strict=True):
             with h5py.File(path) as file:
-                yield io.into_columns(anndata.io.read_elem(file["X"]), columns, self.adata.n_vars)
+                yield io.into_columns(anndata.io.read_elem(file["result/X"]), columns, self.adata.n_vars)
 
     @contextmanager
     def counts(self, *, in_memory: bool) -> Iterator[None]:
@@ -87,21 +84,23 @@ class Slices:
         io.save(self.adata, path, blocks=self._blocks())
 
 
-def _checked(side: AnnData, source: io.Source) -> AnnData:
-    """The slice with its counts in X, its quality, and nothing that a run leaves out."""
+def _park(side: AnnData, source: io.Source, outline_path: Path, counts_path: Path) -> None:
+    """Save a slice's checked counts, and apart from them all else that a run keeps of it."""
     try:
         side.X = pp.counts(side) if side.n_vars else sparse.csr_matrix(side.shape, dtype="float32")
         if side.n_vars and not side.X.data.any():
             raise InputError(f"Slice {source.name!r} has no counts. Leave it out.")
-        spots = pd.DataFrame({"slice": [source.name], "spots": side.n_obs})
-        _access.record(side)["quality"] = pp.quality(side) if side.n_vars else spots
+        quality = (
+            pp.quality(side) if side.n_vars else pd.DataFrame({"slice": [source.name], "spots": side.n_obs})
+        )
     except InputError as error:
         raise InputError(f"{source.path}: {error}") from error
-    return AnnData(
-        side.X,
-        obs=side.obs,
-        var=side.var,
-        obsm=dict(side.obsm),
-        varm={key: side.varm[key] for key in [keys.MEASURED] if key in side.varm},
-        uns={key: value for key, value in side.uns.items() if key != "log1p"},
+    genes = side.var.select_dtypes(exclude="number").to_csv()
+    content = fingerprint(source.name, side.X, genes, _access.positions(side))
+    uns = {key: value for key, value in side.uns.items() if key != "log1p"}
+    uns[_NOTES] = {"quality": quality, "nonzeros": side.X.nnz, "content": content}
+    varm = {key: side.varm[key] for key in [keys.MEASURED] if key in side.varm}
+    keep(counts_path, {"X": side.X})
+    io.save(
+        AnnData(io.placeholder(side), side.obs, side.var, uns, obsm=dict(side.obsm), varm=varm), outline_path
     )

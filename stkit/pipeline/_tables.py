@@ -5,11 +5,21 @@ from typing import Any
 import pandas as pd
 
 from stkit import keys
-from stkit.pipeline._steps import PLAN
 
 _WHOLE = {"conditions.csv": "conditions", "composition.csv": "composition_test"}
 CSV_FILES = ("metrics.csv", "markers.csv", *_WHOLE)
 _METRIC_COLUMNS = ["step", "subject", "method", "metric", "value"]
+_SCORED = {  # the tables that go into metrics.csv: their `step` there, then the columns that name a subject
+    "quality": "quality slice",
+    "pairs": "alignment a b",
+    "alignment_scores": "alignment a b",
+    "center_check": "center specimen",
+    "coherence": "coherence slice",
+    "domain_scores": "domains",
+    "denoising": "denoising",
+    "alignment_benchmark": "alignment a b",
+    "integration_benchmark": "integration",
+}
 _GROUPINGS = {"markers": keys.DOMAIN, "edited_markers": keys.EDITED, "center_markers": keys.CENTER_CLUSTER}
 
 
@@ -21,9 +31,8 @@ def csv_tables(tables: dict[str, Any]) -> dict[str, pd.DataFrame]:
 
 def _metrics(tables: dict[str, Any]) -> pd.DataFrame:
     """Every score in one tidy table."""
-    scored = {"quality": "quality slice"} | {name: how for step in PLAN for name, how in step.scores.items()}
     parts = []
-    for name, how in scored.items():
+    for name, how in _SCORED.items():
         if not len(table := tables.get(name, pd.DataFrame())):
             continue
         step, *naming = how.split()

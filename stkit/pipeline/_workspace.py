@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stkit import io
+from stkit._core.threads import spread
 from stkit.errors import InputError
 from stkit.io._store import file_hash
 
@@ -38,9 +39,7 @@ class Workspace:
             (workspace._own / "steps").mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"Another run is writing to {folder}. Wait for it, or choose another folder."
-            ) from None
+            raise InputError(f"Another run is writing to {folder}. Wait, or choose another folder.") from None
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
         try:
@@ -48,11 +47,8 @@ class Workspace:
                 for abandoned in place.glob(".stkit-" + "?" * 8):  # from `io.atomic` in a run that was killed
                     shutil.rmtree(abandoned, ignore_errors=True)
             if (record := workspace._own / "files.json").exists():
-                workspace.ledger = {
-                    name: entry
-                    for name, entry in json.loads(record.read_text()).items()
-                    if Path(name).name == name != ".."
-                }
+                entries = json.loads(record.read_text()).items()
+                workspace.ledger = {name: entry for name, entry in entries if Path(name).name == name != ".."}
             yield workspace
         finally:
             lock.release()
@@ -125,8 +121,8 @@ class Workspace:
         `notes` stay in the ledger, also when the files are written again or withdrawn.
         """
         self.check_free(*names)
-        paths = {name: self.folder / name for name in names}
-        before = {path: _stamp(path) for path in paths.values() if path.exists()}
+        paths = [self.folder / name for name in names]
+        before = {path: _stamp(path) for path in paths if path.exists()}
         for name in names:
             self._record(name, key=None, hash=_WRITING)
         finished = {}
@@ -137,8 +133,9 @@ class Workspace:
                     path.unlink()
             finished = {"key": key, **notes}
         finally:
-            for name, path in paths.items():
-                self._record(name, hash=file_hash(path) if path.exists() else None, **finished)
+            hashes = spread(lambda path: file_hash(path) if path.exists() else None, paths)
+            for name, digest in zip(names, hashes, strict=True):
+                self._record(name, hash=digest, **finished)
 
     def _record(self, name: str, **changes: Any) -> None:
         """Change a name's entry in the ledger. None removes a field."""
