@@ -1,8 +1,8 @@
 """AnnData that other programs wrote: h5ad, Zarr, SpatialData and loom."""
 
+import html
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import keys
-from stkit._core.threads import blocks
 from stkit.errors import InputError
 from stkit.io import _axes, _join
 from stkit.io._limits import check_size
@@ -22,103 +21,42 @@ from stkit.io._locate import Located, is_zarr
 from stkit.io._spatialdata import centroids
 from stkit.io._store import load
 from stkit.io._text import heading, reading, unzipped
+from stkit.pp._counts import COUNT_LAYERS
 
 _POSITIONS = re.compile(r"(?i)spatial|coord|^(X_)?(xy|pos|loc)|^global$")  # keys of obsm
+LINK = "spatialdata_attrs"  # the entry of uns that ties a SpatialData table to its shapes
 
 
 def read_anndata(found: Located, *, counts: bool = True) -> AnnData:
     """A store's table, with positions. Without `counts`, it may have only what describes the spots."""
-    with _open_store(found.files["counts"], found.bin_size) as (store, path):
+    path, read = found.files["counts"], anndata.io.read_elem
+    path = _zarr_table(path, found.bin_size) if path.is_dir() else path
+    with reading(path, "AnnData"), _open(path) as store:
+        if "obs" not in store:
+            raise ValueError("it has no obs")
+        if (values := store.get("X")) is not None:
+            dense = hasattr(values, "shape")
+            spots, genes = values.shape if dense else values.attrs.get("shape", (0, 0))
+            stored = values.size // 2 if dense else values["data"].size
+            check_size(str(path), spots=spots, genes=genes, nonzeros=stored)
         if counts or store["obs"].attrs.get("encoding-version") != "0.2.0":
             adata = anndata.read_zarr(path) if path.is_dir() else load(path)
         else:
-            read = anndata.io.read_elem
             wanted = [
                 key for key in store.get("obsm", ()) if _POSITIONS.search(key) or key == found.spatial_key
             ]
             adata = AnnData(obs=read(store["obs"]), obsm={key: read(store[f"obsm/{key}"]) for key in wanted})
-            if link := store.get("uns/spatialdata_attrs"):
-                adata.uns["spatialdata_attrs"] = read(link)
-        link = adata.uns.get("spatialdata_attrs")
-        if (
-            link
-            and path.is_dir()
-            and not (keys.SPATIAL in adata.obsm or found.spatial_key or "coordinates" in found.files)
-        ):
-            return _join.place(adata, centroids(path.parent.parent, adata.obs, link), path)
+            adata.uns = {LINK: read(link)} if (link := store.get(f"uns/{LINK}")) else {}
+        placed = keys.SPATIAL in adata.obsm or found.spatial_key or "coordinates" in found.files
+        if LINK in adata.uns and path.is_dir() and not placed:
+            return _join.place(adata, centroids(path.parent.parent, adata.obs, adata.uns[LINK]), path)
     return _with_positions(adata, found)
 
 
-def read_loom(found: Located) -> AnnData:
-    """Genes × cells, with the attributes of each. anndata's reader needs loompy."""
-    path = found.files["counts"]
-    with reading(path, "a loom file"), unzipped(path) as readable, h5py.File(readable) as file:
-        matrix = file["matrix"]
-        check_size(str(path), genes=matrix.shape[0], spots=matrix.shape[1])
-        parts = blocks(matrix.shape[1], 20_000_000 // matrix.shape[0])
-        values = sparse.vstack(
-            [sparse.csr_matrix(matrix[:, part].T, dtype=np.float32) for part in parts], "csr"
-        )
-        obs, var = (
-            _attributes(file["col_attrs"], "cellid|obsnames"),
-            _attributes(file["row_attrs"], "gene|varnames"),
-        )
-        obsm = {name: stored[:] for name, stored in file["col_attrs"].items() if stored.ndim == 2}
-        return _with_positions(AnnData(values, obs, var, obsm=obsm), found)
+def _open(path: Path) -> Any:
+    import zarr
 
-
-def _attributes(group: h5py.Group, names: str) -> pd.DataFrame:
-    columns = {name: stored for name, stored in group.items() if stored.ndim == 1}
-    table = pd.DataFrame(
-        {n: s.asstr("utf-8")[:] if s.dtype.kind in "SO" else s[:] for n, s in columns.items()}
-    )
-    table = table.set_index(key) if (key := heading(table, names)) else table
-    return table.set_axis(table.index.astype(str).rename(None))
-
-
-def _with_positions(adata: AnnData, found: Located) -> AnnData:
-    """Positions from the coordinates file, `obsm`, `obs`, or else a file beside the counts."""
-    path, key = found.files["counts"], found.spatial_key
-    if "coordinates" not in found.files:
-        if stored := key if key in adata.obsm else None if key else _positions_key(adata):
-            values = adata.obsm[stored]
-            values = (
-                values[_axes.axes(values) or values.columns] if isinstance(values, pd.DataFrame) else values
-            )
-            if stored != keys.SPATIAL and keys.SPATIAL in adata.obsm:
-                adata.obsm["spatial_local"] = adata.obsm[keys.SPATIAL]
-            with reading(path, f"positions in obsm[{stored!r}]"):
-                adata.obsm[keys.SPATIAL] = np.asarray(values, float)
-            return adata
-        if axes := _axes.axes(adata.obs, key):
-            return _join.place(adata, _axes.xy_of(adata.obs, axes, path), path, axes[0])
-    if beside := found.files.get("coordinates") or found.files.get("beside"):
-        return _join.join_positions(
-            adata, *_join.read_positions(beside, key), beside, barcode_key=found.barcode_key
-        )
-    raise InputError(
-        f"{path} has no positions{f' under {key!r}' * bool(key)}. Name a key of its obsm or two columns of its obs, "
-        "like 'u,v', as `spatial_key`, or a table of barcode,x,y as `coordinates`."
-    )
-
-
-def _positions_key(adata: AnnData) -> str | None:
-    """The key of `obsm` that holds positions on the slide.
-
-    The CosMx readers of squidpy and spatialdata-io keep those within a field of view in `spatial`.
-    """
-    obsm: Mapping[str, Any] = adata.obsm
-    if "spatial_fov" in obsm:
-        return "spatial_fov"
-    if "global" in obsm and keys.SPATIAL in obsm and (fov := heading(adata.obs, "fov")):
-        shift = pd.Series(
-            np.asarray(obsm["global"], float)[:, 0] - np.asarray(obsm[keys.SPATIAL], float)[:, 0]
-        )
-        if shift.groupby(adata.obs[fov].to_numpy()).std().fillna(0).max() < 2:
-            return "global"
-    usual = [key for key in (keys.SPATIAL, "X_spatial") if key in obsm]
-    others = [key for key in obsm if _POSITIONS.search(key) and obsm[key].shape[1:] in ((2,), (3,))]
-    return next(iter(usual or others * (len(others) == 1)), None)
+    return nullcontext(zarr.open_group(path, mode="r")) if path.is_dir() else h5py.File(unzipped(path))
 
 
 def _zarr_table(path: Path, bin_size: int | None) -> Path:
@@ -132,21 +70,69 @@ def _zarr_table(path: Path, bin_size: int | None) -> Path:
     raise InputError(f"{path} has the tables {list(tables)}. Name one table's folder, under 'tables'.")
 
 
-@contextmanager
-def _open_store(path: Path, bin_size: int | None) -> Iterator[tuple[Any, Path]]:
-    """The root of an h5ad file or Zarr table, and its path. One too large is refused by its shapes."""
-    with reading(path, "AnnData"), ExitStack() as stack:
-        if path.is_dir():
-            import zarr
+def read_loom(found: Located) -> AnnData:
+    """Genes × cells, with the attributes of each, and any layer of counts. anndata's reader needs loompy."""
 
-            store: Any = zarr.open_group(readable := _zarr_table(path, bin_size), mode="r")
-        else:
-            store = stack.enter_context(h5py.File(readable := stack.enter_context(unzipped(path))))
-        if "obs" not in store:
-            raise ValueError("it has no obs")
-        if (values := store.get("X")) is not None:
-            dense = hasattr(values, "shape")
-            spots, genes = values.shape if dense else values.attrs.get("shape", (0, 0))
-            stored = values.size // 2 if dense else values["data"].size
-            check_size(str(path), spots=spots, genes=genes, nonzeros=stored)
-        yield store, readable
+    def matrix(stored: h5py.Dataset) -> sparse.csr_matrix:
+        step = 20_000_000 // stored.shape[0]
+        blocks = (stored[:, n : n + step].astype(np.float32).T for n in range(0, stored.shape[1], step))
+        return sparse.vstack(list(map(sparse.csr_matrix, blocks)), "csr")
+
+    def attributes(group: h5py.Group, names: str) -> pd.DataFrame:
+        table = pd.DataFrame({name: stored[:] for name, stored in group.items() if stored.ndim == 1})
+        # Text is bytes, with XML entities for other characters than ASCII.
+        table = table.map(lambda value: html.unescape(value.decode()) if isinstance(value, bytes) else value)
+        key = heading(table, names) or heading(table, "name")
+        return table.rename(index=str) if key is None else table.set_axis(list(map(str, table.pop(key))))
+
+    path = found.files["counts"]
+    with reading(path, "a loom file"), h5py.File(unzipped(path)) as file:
+        check_size(str(path), genes=file["matrix"].shape[0], spots=file["matrix"].shape[1])
+        obs, var = (
+            attributes(file["col_attrs"], "cellid|obsnames"),
+            attributes(file["row_attrs"], "gene|varnames"),
+        )
+        obsm = {name: stored[:] for name, stored in file["col_attrs"].items() if stored.ndim == 2}
+        layers = {
+            name: matrix(own) for name, own in file.get("layers", {}).items() if name.lower() in COUNT_LAYERS
+        }
+        return _with_positions(AnnData(matrix(file["matrix"]), obs, var, obsm=obsm, layers=layers), found)
+
+
+def _with_positions(adata: AnnData, found: Located) -> AnnData:
+    """Positions from the coordinates file, `obsm`, `obs`, or else a file beside the counts."""
+    path, key = found.files["counts"], found.spatial_key
+    if "coordinates" not in found.files:
+        if (stored := key or _positions_key(adata)) in adata.obsm:
+            values = adata.obsm[stored]
+            if isinstance(values, pd.DataFrame):
+                values = values[_axes.axes(values) or values.columns]
+            if stored != keys.SPATIAL and keys.SPATIAL in adata.obsm:
+                adata.obsm["spatial_local"] = adata.obsm[keys.SPATIAL]
+            with reading(path, f"positions in obsm[{stored!r}]"):
+                adata.obsm[keys.SPATIAL] = np.asarray(values, float)
+            return adata
+        if axes := _axes.axes(adata.obs, key):
+            return _join.place(adata, _axes.xy_of(adata.obs, axes, path), path, axes[0])
+    if not (beside := found.files.get("coordinates") or found.files.get("beside")):
+        raise InputError(
+            f"{path} has no positions{f' under {key!r}' * bool(key)}. Name a key of its obsm or two columns of its "
+            "obs, like 'u,v', as `spatial_key`, or a table of barcode,x,y as `coordinates`."
+        )
+    found = found._replace(files={"coordinates": beside})
+    return _join.join_positions(adata, _join.read_positions(found), found)
+
+
+def _positions_key(adata: AnnData) -> str:
+    """The key of `obsm` that holds positions on the slide, if one does.
+
+    The CosMx readers of squidpy and spatialdata-io keep those within a field of view in `spatial`.
+    """
+    obsm = adata.obsm
+    if "global" in obsm and keys.SPATIAL in obsm and (fov := heading(adata.obs, "fov")):
+        shift = np.asarray(obsm["global"], float)[:, 0] - np.asarray(obsm[keys.SPATIAL], float)[:, 0]
+        if pd.Series(shift).groupby(adata.obs[fov].to_numpy()).std().fillna(0).max() < 2:
+            return "global"
+    usual = [key for key in ("spatial_fov", keys.SPATIAL, "X_spatial") if key in obsm]
+    others = [key for key in obsm if _POSITIONS.search(key) and obsm[key].shape[1:] in ((2,), (3,))]
+    return next(iter(usual or others * (len(others) == 1)), "")

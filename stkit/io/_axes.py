@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stkit.errors import InputError
-from stkit.io._text import examples, numbers, plain
+from stkit.io._text import numbers, plain
 
+XY_IN_NAME = re.compile(r"(?i)(?:^X?|_)(\d+\.?\d*)x(\d+\.?\d*)$")
 _UNITS = {r"[uμ]m|microns?|micromet(er|re)s?": 1.0, "mm": 1000.0, "nm": 0.001}
 # What a position's heading says besides its axis
 _WORDS = "cent(er|re|roid)|global|local|slide|pos(ition)?|coord(inate)?|loc(ation)?|spatial|image|array|cell"
@@ -48,16 +48,9 @@ def um_per_unit(name: object) -> float:
 
 
 def xy_of(table: pd.DataFrame, columns: list[Any], path: Path) -> np.ndarray:
-    return np.column_stack([numbers(table[axis], path, table.attrs.get("separator")) for axis in columns])
+    return np.column_stack([numbers(table[axis], path) for axis in columns])
 
 
 def xy_in_names(names: pd.Index) -> np.ndarray:
     """Positions from names like 10x13, and NaN for other names."""
-    return names.str.extract(r"(?i)(?:^X?|_)(\d+\.?\d*)x(\d+\.?\d*)$").to_numpy(float)
-
-
-def no_axes(path: Path, headings: Iterable[Any]) -> InputError:
-    return InputError(
-        f"{path} has no columns for x and y among {examples(list(headings), 8)}. "
-        "Head them x and y, or name them as `spatial_key`, like 'u,v'."
-    )
+    return names.str.extract(XY_IN_NAME.pattern).to_numpy(float)

@@ -1,5 +1,6 @@
 """Positions and labels, joined to spots on the column whose values name them."""
 
+import json
 import re
 from contextlib import suppress
 from itertools import product
@@ -12,15 +13,15 @@ from anndata import AnnData
 
 from stkit import _access, keys
 from stkit.errors import InputError
-from stkit.io import _axes
-from stkit.io._text import MISSING, examples, heading, is_number, logger, numbers, plain, read_table
+from stkit.io import _axes, _text
+from stkit.io._locate import Located
+from stkit.io._text import MISSING, examples, heading, is_number, logger, plain
 from stkit.pp._genes import is_row_numbers
 
 UNPLACED = "without_position"
-_NAME = re.compile(
-    r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|object|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
-)
+_NAME = r"unnamed0|index|rownames?|v1|(cell|spot|bead|entity|object|gene|feature)?(barcode|symbol)?(id|name|number)?s?"
 _VISIUM = ["barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres"]
+_IN_MICROMETRES = {("merscope", "center_x"), ("tenx", "x_centroid")}
 _LABELS = "labels? (manual)?annotations? groundtruth layers? regions? domains? celltypes? clusters?"
 _ST_GRID = "x,y"  # ST spots are named by their place in the array
 # R turns AAAC-1 into AAAC.1 and 10x13 into X10x13, and a spreadsheet may write 12 as 12.0.
@@ -29,56 +30,75 @@ _DECORATION = r"^X(?=\d)|(?<=\D)[-.]1$|\.0$"
 
 def is_name(column: object) -> bool:
     """Whether a heading is a usual one for names."""
-    return bool(_NAME.fullmatch(plain(column)))
+    return bool(re.fullmatch(_NAME, plain(column)))
 
 
-def read_positions(
-    path: Path, spatial_key: str | None = None, keep: Any = ()
-) -> tuple[pd.DataFrame, list[Any]]:
-    """A coordinates file, and its columns of x and y."""
-    table = read_table(path, "a table of positions", keep=keep)
+def read_positions(found: Located) -> pd.DataFrame:
+    """The coordinates file, which has columns of x and y."""
+    path = found.files["coordinates"]
+    if ".geojson" in path.suffixes:
+        return _cell_centres(path)
+
+    def keep(head: list[Any]) -> list[Any]:
+        """An imager's table has dozens of measurements, which are not read."""
+        axes = _axes.axes(head, found.spatial_key)
+        if not axes or (found.kind != "cosmx" and (found.kind, axes[0]) not in _IN_MICROMETRES):
+            return head
+        cosmx = [name for name in head if found.kind == "cosmx" and plain(name) in ("fov", "area", "areaum2")]
+        return [name for name in head if is_name(name) or name in (head[0], *axes, *cosmx, *found.not_genes)]
+
+    table = _text.read_table(path, "a table of positions", keep=keep)
     if all(re.fullmatch(r"v?\d?", plain(name)) for name in table):
         first = table.iloc[:, 0].astype(str)
-        named = not is_number(first.iloc[-1]) or (first.is_unique and first.str.isdigit().all())
         layouts = {2: ["x", "y"], 3: ["x", "y", "z"]}
-        layouts |= {3: ["barcode", "x", "y"], 4: ["barcode", "x", "y", "z"], 6: _VISIUM} if named else {}
+        if not is_number(first.iloc[-1]) or (first.is_unique and first.str.isdigit().all()):
+            layouts |= {3: ["barcode", "x", "y"], 4: ["barcode", "x", "y", "z"], 6: _VISIUM}
         table.columns = layouts.get(table.shape[1], table.columns)
-    if not (axes := _axes.axes(table, spatial_key)):
-        raise _axes.no_axes(path, table)
-    first = table[axes].iloc[0].astype(str)
-    units = not any(is_number(cell) or cell in MISSING for cell in first)  # or a row of types
-    return table.iloc[int(units) :], axes
+    if not (axes := _axes.axes(table, found.spatial_key)):
+        raise InputError(
+            f"{path} has no columns for x and y among {examples(table, 8)}. "
+            "Head them x and y, or name them as `spatial_key`, like 'u,v'."
+        )
+    units = not any(is_number(cell) or cell in MISSING for cell in map(str, table[axes].iloc[0]))  # or types
+    return table.iloc[int(units) :].rename(columns={"selected": "in_tissue"})  # ST's word for it
+
+
+def _cell_centres(path: Path) -> pd.DataFrame:
+    """The centroids of Space Ranger's cell outlines, in the image's pixels, under their barcodes."""
+    from shapely import centroid, geometry, get_x, get_y
+
+    with _text.reading(path, "cell outlines"), _text.open_text(path) as stream:
+        cells = json.load(stream)["features"]
+        centres = centroid([geometry.shape(cell["geometry"]) for cell in cells])
+        names = [f"cellid_{int(cell['properties']['cell_id']):09d}-1" for cell in cells]
+        return pd.DataFrame({"barcode": names, "x": get_x(centres), "y": get_y(centres)})
 
 
 def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None) -> tuple[np.ndarray, Any]:
     """Each name's row in `table`, or -1, and the column that names most spots, if any. `key` says which."""
     columns = [key] if key is not None else [name for name in table if not _axes.is_axis(name)]
     columns.sort(key=lambda name: (is_row_numbers(table[name]), not is_name(name)))
-    # Names are text or whole numbers, so columns of other numbers are not worth comparing.
-    options = {name: table[name] for name in columns if table[name].dtype.kind != "f" or is_name(name)}
-    grid = [heading(table, axis) for axis in "xy"]
-    if all(grid) and np.isfinite(_axes.xy_in_names(names[:1])).all():
-        places = _axes.xy_of(table, grid, path).tolist()
-        options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in places])
     if columns and np.array_equal(table[columns[0]], names):  # they may then repeat, as between sections
         return np.arange(len(names)), columns[0]
-    rows, key, most = np.full(len(names), -1), None, min(len(names), len(table))
+    # Names are text or whole numbers, so columns of other numbers are not worth comparing.
+    options = {name: table[name] for name in columns if table[name].dtype.kind != "f" or is_name(name)}
+    if all(grid := [heading(table, axis) for axis in "xy"]) and _axes.XY_IN_NAME.search(names[0]):
+        options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in _axes.xy_of(table, grid, path)])
+    rows, key, twice = np.full(len(names), -1), None, []
     for loosely, name in product((False, True), options):
         ours, theirs = names, pd.Index(options[name].astype(str), dtype=object)
         if loosely:
-            ours, theirs = (text.str.replace(_DECORATION, "", regex=True) for text in (ours, theirs))
-        first = np.arange(len(theirs)) if theirs.is_unique else np.flatnonzero(~theirs.duplicated())
-        at = (theirs if theirs.is_unique else theirs[first]).get_indexer(ours)
-        if np.sum(at >= 0) > np.sum(rows >= 0) and not (loosely and ours.has_duplicates):
-            rows, key = np.where(at >= 0, first[at], -1), name
-            twice = (
-                []
-                if theirs.is_unique
-                else theirs[theirs.duplicated() & theirs.isin(ours) & ~table.duplicated().to_numpy()]
+            ours, theirs = (
+                _text.composed(t).str.replace(_DECORATION, "", regex=True) for t in (ours, theirs)
             )
-        if np.sum(rows >= 0) >= most:
+        repeats = theirs.duplicated()
+        at = np.r_[np.flatnonzero(~repeats), -1][theirs[~repeats].get_indexer(ours)]
+        if np.sum(at >= 0) > np.sum(rows >= 0) and not (loosely and ours.has_duplicates):
+            rows, key = at, name
+            twice = theirs[repeats & theirs.isin(ours) & ~table.duplicated()] if repeats.any() else []
+        if np.sum(rows >= 0) >= min(len(names), len(table)):
             break
-    if key is not None and len(twice):
+    if len(twice):
         raise InputError(
             f"{path} lists {examples(twice)} twice, differently. Keep one row a spot, "
             "or name the column of spot names as `barcode_key`."
@@ -86,29 +106,59 @@ def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None
     return rows, key
 
 
-def _no_match(path: Path, names: pd.Index, column: pd.Series, found: int) -> InputError:
+def _no_match(path: Path, names: pd.Index, table: pd.DataFrame, key: Any, found: int) -> InputError:
     return InputError(
-        f"{path} names {found or 'none'} of the slice's {len(names)} spots: it has {examples(column)}, and the "
-        f"spots are {examples(names)}. Check that it belongs to this slice and names spots in the same way. "
-        "If it does, name its column of spot names as `barcode_key`."
+        f"{path} names {found or 'none'} of the slice's {len(names)} spots: it has "
+        f"{examples(table.get(key, table.iloc[:, 0]))}, and the spots are {examples(names)}. Check that it belongs to "
+        "this slice and names spots in the same way. If it does, name its column of spot names as `barcode_key`."
     )
 
 
-def _names_rows(table: pd.DataFrame, name: Any) -> bool:
-    """Whether a column could be a list of spots."""
-    words = not is_number(str(table[name].iloc[0]))
-    return (words or is_name(name)) and not _axes.is_axis(name) and table[name].is_unique
+def join_positions(adata: AnnData, table: pd.DataFrame, found: Located, *, named: bool = True) -> AnnData:
+    """Give spots their rows of `read_positions`: by name, or in order if one side has none.
+
+    Spots that are not `named` take the table's names. A join on `barcode_key`, or on Visium's barcodes, may
+    leave any number out.
+    """
+    path, names, axes = found.files["coordinates"], adata.obs_names, _axes.axes(table, found.spatial_key)
+    xy = _axes.xy_of(table, axes, path)
+    if told := found.barcode_key or (heading(table, "intissue") and heading(table, "barcode")):
+        _access.lookup(table, told, str(path))
+    rows, key = match_rows(names, table, path, told) if named else (np.full(len(names), -1), None)
+    n_found = int(np.sum(rows >= 0))
+    if n_found < len(names) and not (told and n_found):
+        ids = [name for name in table if name not in axes and (name == key or _lists_spots(table[name]))]
+        # Row numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs. So do rounded positions.
+        numbered = is_row_numbers(names)
+        by_chance = len(table) == len(names) and (numbered or (key == _ST_GRID and plain(axes[0]) == "x"))
+        shifted = numbered and (rows[0] < 0 or n_found < len(table))
+        few = n_found < 0.9 * min(len(names), len(table)) or (n_found < 0.7 * len(names) and key != _ST_GRID)
+        if not named or (all(is_row_numbers(table[name]) for name in ids) and (by_chance or not n_found)):
+            rows = _rows_in_order(names, table[ids], xy, path)
+            key = min(ids, key=lambda name: is_row_numbers(table[name]), default=None)
+        elif shifted or few:
+            raise _no_match(path, names, table, key, n_found)
+    table = table.iloc[np.where(rows >= 0, rows, rows.max())]
+    if not named and key is not None and table[key].is_unique:
+        adata.obs_names = pd.Index(table[key].astype(str).to_numpy(object), dtype=object)
+    annotate(adata, table.drop(columns=[*axes, key], errors="ignore"), path)
+    if (found.kind, axes[0]) in _IN_MICROMETRES:
+        adata.obs[keys.UM_PER_UNIT] = 1.0
+    return place(adata, np.where(rows[:, None] >= 0, xy[rows], np.nan), path, axes[0])
 
 
-def _rows_in_order(
-    names: pd.Index, table: pd.DataFrame, xy: np.ndarray, ids: list[Any], path: Path
-) -> np.ndarray:
+def _lists_spots(column: pd.Series) -> bool:
+    named = is_name(column.name) or not is_number(str(column.iloc[0]))
+    return named and not _axes.is_axis(column.name) and column.is_unique
+
+
+def _rows_in_order(names: pd.Index, ids: pd.DataFrame, xy: np.ndarray, path: Path) -> np.ndarray:
     """Rows as they come, unless the names spell these very positions and so tell the true order."""
-    header = int(len(table) == len(names) + 1 and xy[0].tolist() == [0, 1])  # as pandas writes it
-    numbering = [pd.to_numeric(table[name], errors="coerce").dropna() for name in ids]
-    if len(table) - header != len(names) or not all(values.is_monotonic_increasing for values in numbering):
+    header = int(len(xy) == len(names) + 1 and xy[0].tolist() == [0, 1])  # as pandas writes it
+    numbering = [pd.to_numeric(ids[name], errors="coerce").dropna() for name in ids]
+    if len(xy) - header != len(names) or not all(values.is_monotonic_increasing for values in numbering):
         raise InputError(
-            f"{path} has {len(table)} positions for {len(names)} spots, and neither names nor order can pair them. "
+            f"{path} has {len(xy)} positions for {len(names)} spots, and neither names nor order can pair them. "
             "Give both files a column of the same barcodes."
         )
     spelt, xy = _axes.xy_in_names(names), xy[header:]
@@ -119,91 +169,44 @@ def _rows_in_order(
     return header + np.arange(len(xy))
 
 
-def join_positions(
-    adata: AnnData,
-    table: pd.DataFrame,
-    axes: list[Any],
-    path: Path,
-    barcode_key: str | None = None,
-    *,
-    named: bool = True,
-) -> AnnData:
-    """Give spots their rows of a table of positions: by name, or in order if one side has none.
-
-    Spots that are not `named` take the table's names. A join on `barcode_key` may leave any number out.
-    """
-    names, xy = adata.obs_names, _axes.xy_of(table, axes, path)
-    if barcode_key:
-        _access.lookup(table, barcode_key, str(path))
-    rows, key = match_rows(names, table, path, barcode_key) if named else (np.full(len(names), -1), None)
-    found = int(np.sum(rows >= 0))
-    if found < len(names) and not (barcode_key and found):
-        ids = [name for name in table if name not in axes and (name == key or _names_rows(table, name))]
-        numbered = is_row_numbers(names)
-        only_counted = all(is_row_numbers(table[name]) for name in ids)
-        same_length = len(table) == len(names) and (numbered or (key == _ST_GRID and plain(axes[0]) == "x"))
-        # Row numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs.
-        shifted = numbered and (rows[0] < 0 or found < len(table))
-        if not named or (only_counted and (not found or same_length)):
-            rows = _rows_in_order(names, table, xy, ids, path)
-            key = min(ids, key=lambda name: is_row_numbers(table[name]), default=None)
-        elif (
-            shifted
-            or found < 0.9 * min(len(names), len(table))
-            or (found < 0.7 * len(names) and key != _ST_GRID)
-        ):
-            raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
-    table = table.iloc[np.where(rows >= 0, rows, rows.max())]
-    if not named and key is not None and table[key].is_unique:
-        adata.obs_names = pd.Index(table[key].astype(str).to_numpy(object), dtype=object)
-    table = table.rename(columns={"selected": "in_tissue"})  # ST's word for it
-    annotate(adata, table.drop(columns=[*axes, key], errors="ignore"), path)
-    return place(adata, np.where(rows[:, None] >= 0, xy[rows], np.nan), path, axes[0])
-
-
 def annotate(adata: AnnData, table: pd.DataFrame, path: Path) -> None:
     """Put a table's columns in `obs`, as numbers or as categories."""
     for name, column in table.items():
-        if plain(name) in ("", "barcode") or name in adata.obs or not isinstance(name, str):
-            continue
-        values: Any = column.mask(column.isin(MISSING)).astype("category").array
-        if not is_name(name) and not re.match(r"0\d", str(column.iloc[0])):
-            with suppress(InputError):
-                values = numbers(column, path, table.attrs.get("separator"))
-                values = pd.to_numeric(values, downcast="integer")
-        adata.obs[heading(_VISIUM, re.escape(plain(name))) or name] = values
+        if isinstance(name, str) and plain(name) not in ("", "barcode") and name not in adata.obs:
+            values = None
+            if not is_name(name) and not re.match(r"0\d", str(column.iloc[0])):
+                with suppress(InputError):
+                    values = pd.to_numeric(_text.numbers(column, path), downcast="integer")
+            adata.obs[name] = pd.Categorical(column.mask(column.isin(MISSING))) if values is None else values
 
 
 def place(adata: AnnData, xy: np.ndarray, path: Path, x_heading: object = "") -> AnnData:
     """Give spots their positions, in the heading's unit. Those without one are left out and reported."""
-    placed = np.isfinite(xy).all(axis=1)
-    if not placed.any():
+    lost = ~np.isfinite(xy).all(axis=1)
+    if lost.all():
         raise InputError(f"{path} gives no spot a position. Check that it belongs to this slice.")
     if np.isfinite(unit := _axes.um_per_unit(x_heading)):
         adata.obs[keys.UM_PER_UNIT] = unit
-    adata.obsm[keys.SPATIAL] = xy
-    adata.uns[UNPLACED] = int(np.sum(~placed))
-    if placed.all():
+    adata.obsm[keys.SPATIAL], adata.uns[UNPLACED] = xy, int(lost.sum())
+    if not lost.any():
         return adata
-    logger.warning(
-        "%s has no position for %d of %d spots, such as %s. They are left out.",
-        *(path, np.sum(~placed), len(xy), examples(adata.obs_names[~placed])),
-    )
-    return adata[placed].copy()
+    message = "%s has no position for %d of %d spots, such as %s. They are left out."
+    logger.warning(message, path, lost.sum(), len(xy), examples(adata.obs_names[lost]))
+    return adata[~lost].copy()
 
 
 def read_labels(path: Path, names: pd.Index) -> pd.Categorical:
     """Each spot's label, missing where the file gives none."""
-    table = read_table(path, "a table of labels", known=names, ragged=True)
+    table = _text.read_table(path, "a table of labels", known=names, ragged=True)
     rows, key = match_rows(names, table, path)
     found = int(np.sum(rows >= 0))
     if not found or (is_row_numbers(names) and rows[0] < 0 and found < len(table)):
-        raise _no_match(path, names, table.get(key, table.iloc[:, 0]), found)
+        raise _no_match(path, names, table, key, found)
     others = [name for name in table if name not in (key, "")]
     named = [name for kind in _LABELS.split() if (name := heading(others, kind))]
     if not named and len(others) != 1:
         raise InputError(f"{path} has no clear column of labels among {others}. Name that column 'label'.")
-    text = table[(named or others)[0]].astype("string").str.normalize("NFC").str.replace("\xa0", " ")
+    text = _text.composed(table[(named or others)[0]].astype("string"))
     labels = pd.Categorical(text.mask(text.isin(MISSING)).astype(object)).take(rows, allow_fill=True)
     if labels.isna().all():
         raise InputError(f"{path} gives no spot a label. Fill in its label column, or leave the file out.")

@@ -13,7 +13,7 @@ from stkit.errors import InputError
 from stkit.io._combine import combine
 from stkit.io._limits import check_size
 from stkit.io._locate import default_name
-from stkit.io._source import Source, read_alone, read_each
+from stkit.io._source import Source, read_each
 from stkit.io._text import PathLike
 
 
@@ -58,10 +58,7 @@ def read_slice(
     Counts in `X`, positions in `obsm["spatial"]`, and the tissue image, if any, in `uns["spatial"]`.
     Unlike `read_slices`, it does not hash the files.
     """
-    files = _path(path), _path(coordinates), _path(labels)
-    options: dict[str, Any] = {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
-    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": _joined(not_genes)}
-    return read_alone(Source(default_name(files[0]), *files, **options))
+    return next(read_each([_source(**locals())], hashed=False))
 
 
 def read_slices(
@@ -99,10 +96,9 @@ def read_slices(
     -------
     All slices. `uns["stkit"]["inputs"]` has each one's file and hash, and counts what was left out.
     """
+    options = dict(locals())
+    del options["paths"], options["min_slices"], options["allow_disjoint"]
     items: list[Any] = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    options: dict[str, Any] = {"names": names, "coordinates": coordinates, "labels": labels, "z": z}
-    options |= {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
-    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": not_genes}
     if not items or not isinstance(items[0], Source):
         items = sources(items, **options)
     elif given := [name for name, value in options.items() if value is not None]:
@@ -129,7 +125,7 @@ def sources(
     not_genes: str | Sequence[str] | None = None,
 ) -> list[Source]:
     """Describe the slices at `paths`, reading only what tells them apart. See `read_slices` for the options."""
-    files = [_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    files = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     check_size("The dataset", slices=len(files))
     if not files:
         raise InputError("There are no slices to read. Give at least one path.")
@@ -140,11 +136,9 @@ def sources(
         return [None] * size if values is None else list(values)
 
     options: dict[str, Any] = {"um_per_unit": um_per_unit, "bin_size": bin_size, "slice_key": slice_key}
-    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": _joined(not_genes)}
-    coordinates = each("coordinates", coordinates, len(files), "path")
-    labels, found = each("labels", labels, len(files), "path"), []
-    for path, xy, label in zip(files, coordinates, labels, strict=True):
-        found += Source(default_name(path), path, _path(xy), _path(label), **options).parts()
+    options |= {"spatial_key": spatial_key, "barcode_key": barcode_key, "not_genes": not_genes}
+    sides = each("coordinates", coordinates, len(files), "path"), each("labels", labels, len(files), "path")
+    found = [part for own in zip(files, *sides, strict=True) for part in _source(*own, **options).parts()]
     names = _distinct_names(found) if names is None else each("names", names, len(found), "slice")
     depths = each("z", z, len(found), "slice")
     found = [replace(source, name=str(names[n]), z=depths[n]) for n, source in enumerate(found)]
@@ -152,12 +146,12 @@ def sources(
     return found
 
 
-def _path(path: PathLike | None) -> Any:
-    return None if path is None else Path(path).expanduser().absolute()
-
-
-def _joined(names: str | Sequence[str] | None) -> str | None:
-    return names if isinstance(names, str | None) else ",".join(names)
+def _source(path: Any, coordinates: Any, labels: Any, not_genes: Any, **options: Any) -> Source:
+    path, coordinates, labels = (
+        p and Path(p).expanduser().absolute() for p in (Path(path), coordinates, labels)
+    )
+    not_genes = not_genes if isinstance(not_genes, str | None) else ",".join(not_genes)
+    return Source(default_name(path), path, coordinates, labels, not_genes=not_genes, **options)
 
 
 def _distinct_names(found: list[Source]) -> list[str]:

@@ -14,7 +14,7 @@ from stkit.errors import InputError
 from stkit.io._axes import is_axis, um_per_unit
 from stkit.io._read import check_names
 from stkit.io._source import Source
-from stkit.io._text import MISSING, PathLike, logger, numbers, plain, read_table
+from stkit.io._text import MISSING, PathLike, composed, logger, numbers, plain, read_table
 
 _GROUPS = ("dataset", "specimen", "donor", "condition")
 _FILES = ("path", "coordinates", "labels")
@@ -39,7 +39,6 @@ def read_sheet(path: PathLike, *, defer: bool = False) -> dict[str, list[Source]
             source, dataset = _source(row, path.absolute().parent), row.get("dataset", "")
             parts = [source]
             with suppress(*([InputError] if defer and dataset else [])):
-                source.files()
                 parts = source.parts()
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from error
@@ -61,17 +60,15 @@ def _read_columns(path: Path) -> pd.DataFrame:
         if name in columns:
             raise InputError(f"{path} has two columns for {name!r}. Rename or remove one.")
         if name in _NUMBERS:
-            columns[name] = numbers(column, path, table.attrs.get("separator")) * (unit if unit > 0 else 1)
+            columns[name] = numbers(column, path) * (unit if unit > 0 else 1)
         elif name:
-            columns[name] = column if name in _FILES else column.str.normalize("NFC").str.replace("\xa0", " ")
+            columns[name] = column if name in _FILES else composed(column)
         elif close := get_close_matches(plain(given), set(known) - set(map(plain, table)), n=1, cutoff=0.8):
             raise InputError(f"{path} has the unknown column {given!r}. Did you mean {known[close[0]]!r}?")
         elif given:
             logger.warning("%s: the column %r is not used.", path, given)
     if not {"name", "path"} <= set(columns):
-        raise InputError(
-            f"{path} lacks the column 'name' or 'path'. Start it with a header row that has both."
-        )
+        raise InputError(f"{path} lacks the column 'name' or 'path'. Start it with a header that has both.")
     return pd.DataFrame(columns, table.index)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from stkit.io._locate import Located, locate
 from stkit.io._store import input_hash
 from stkit.io._text import first_rows, is_number, logger, plain, reading
 from stkit.io._tidy import tidy
-from stkit.pp._sections import LABEL, section_key, section_labels
+from stkit.pp._sections import LABEL, find_sections
 
 _READERS = {
     "tenx": _tenx.read_tenx,
@@ -58,29 +58,19 @@ class Source:
     not_genes: str | None = None
 
     def __post_init__(self) -> None:
-        for option in ("um_per_unit", "bin_size"):
+        for option, kind in (("um_per_unit", "number"), ("bin_size", "whole number")):
             value = getattr(self, option)
-            if value is not None and not (0 < value < np.inf and (option != "bin_size" or value % 1 == 0)):
-                kind = "whole number" if option == "bin_size" else "number"
+            if value is not None and not (0 < value < np.inf and (kind == "number" or value % 1 == 0)):
                 raise InputError(f"{option} of slice {self.name!r} is {value}. Give a positive {kind}.")
 
     def files(self) -> dict[str, Path]:
         """The files that `read` opens, by their role."""
-        files = self._locate().files | ({"labels": self.labels} if self.labels else {})
-        for path in files.values():
-            if not path.exists() or (path.is_dir() and path != files["counts"]):
-                raise InputError(f"{path} does not exist, or is a folder. Check the path.")
-        return files
+        return self._locate().files | ({"labels": self.labels} if self.labels else {})
 
     def digest(self) -> str:
         """SHA-256 of the content of `files`: for one file, what `sha256sum` prints. Each is hashed once."""
-        digests = []
-        for _, path in sorted(self.files().items()):
-            for file in sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]:
-                try:
-                    digests.append(input_hash(file))
-                except OSError as error:
-                    raise InputError(f"{file} cannot be read: {error.strerror}. Check the file.") from error
+        paths = [path for _, path in sorted(self.files().items())]
+        digests = [input_hash(file) for p in paths for file in (p, *sorted(p.rglob("*"))) if file.is_file()]
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def read(self) -> AnnData:
@@ -89,140 +79,109 @@ class Source:
 
     def parts(self) -> list["Source"]:
         """One source for each section in the files. Counts are read only if nothing else can tell."""
-        found = self._locate()
+        found, sections = self._locate(), None
         if found.kind == "anndata":
-            spots = _anndata.read_anndata(found, counts=False)
-        elif self.slice_key or _is_annotated(found):
-            spots = _READERS[found.kind](found)
-        else:
+            sections = self._sections(_anndata.read_anndata(found, counts=False), found)
+        elif self.slice_key or _may_hold_sections(found):
+            sections = self._sections(_READERS[found.kind](found), found)
+        if sections is None:
             return [self]
-        if (sections := self._sections(spots)) is None:
-            return [self]
-        if sections.name not in (self.slice_key, keys.SLICE):
+        if (key := sections.name) not in (self.slice_key, keys.SLICE):
             logger.warning(
-                "%s: each value of %r is a slice. Set `slice_key` if that is wrong.", self.path, sections.name
+                "%s: each value of %r is a slice. Set `slice_key` if that is wrong.", self.path, key
             )
-        return [replace(self, name=name, part=(sections.name, name)) for name in sections.cat.categories]
-
-    def _sections(self, adata: AnnData) -> pd.Series | None:
-        """Each spot's section, if there are several."""
-        xy, key = adata.obsm[keys.SPATIAL], self.part[0] if self.part else self.slice_key
-        if xy.ndim != 2 or xy.shape[1] not in (2, 3):
-            raise InputError(f"The positions in {self.path} have the shape {xy.shape}. They must be x and y.")
-        if key == keys.SLICE and key not in adata.obs:
-            return None
-        try:
-            region = adata.uns.get("spatialdata_attrs", {}).get("region_key")
-            key = key or section_key(adata.obs, xy, likely=[region])
-            labels = section_labels(adata.obs, xy, key) if key else None
-        except InputError as error:
-            raise InputError(f"{self.path}: {error}") from error
-        return labels if labels is not None and (self.part or len(labels.cat.categories) > 1) else None
+        return [replace(self, name=name, part=(key, name), slice_key=key) for name in sections.cat.categories]
 
     def _locate(self) -> Located:
+        for path in filter(None, [self.coordinates, self.labels]):
+            if not path.is_file():
+                raise InputError(f"{path} does not exist, or is a folder. Check the path.")
         bin_size = self.bin_size and int(self.bin_size)
         with reading(self.path, "a slice"):
             kind, files = locate(self.path, self.coordinates, bin_size)
-        not_genes = [name.strip() for name in self.not_genes.split(",")] if self.not_genes else []
-        slice_key = self.part[0] if self.part else self.slice_key
-        return Located(kind, files, bin_size, slice_key, self.spatial_key, self.barcode_key, not_genes)
+        named = _listed(self.not_genes) + _listed(self.slice_key) + _listed(self.barcode_key)
+        return Located(kind, files, bin_size, self.spatial_key, self.barcode_key, named)
 
-    def _describe(self, adata: AnnData, entry: dict, found: Located, digest: str) -> AnnData:
+    def _sections(self, adata: AnnData, found: Located) -> pd.Series | None:
+        """Each spot's section, if there are several."""
+        xy, key = adata.obsm[keys.SPATIAL], self.slice_key
+        if xy.ndim != 2 or xy.shape[1] not in (2, 3):
+            raise InputError(f"The positions in {self.path} have the shape {xy.shape}. They must be x and y.")
+        if not key and found.kind in ("merscope", "cosmx", "gem", "gef"):  # one slide, in one frame
+            return None
+        try:
+            return find_sections(adata.obs, xy, key, adata.uns.get(_anndata.LINK, {}).get("region_key"))
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from error
+
+    def _select(self, whole: AnnData, sections: pd.Series | None) -> tuple[AnnData, dict]:
+        """This slice's spots among those of its files, and its entry of `uns["spatial"]`."""
+        if not self.part:
+            if sections is None:
+                return whole, library(whole)
+            raise InputError(
+                f"{self.path} holds {sections.nunique()} slices. Read it with read_slices or `stkit run`, and "
+                f"`slice_key` set to {sections.name!r}. If it is one slice, set `slice_key` to 'slice'."
+            )
+        name, stored = self.part[1], whole.uns.get("spatial")
+        if sections is None or not (rows := np.asarray(sections == name)).any():
+            raise InputError(f"{self.path} no longer holds the slice {name!r}. List its slices again.")
+        adata = whole[rows].copy()
+        if keys.CONDITION in whole.obs:  # a subset forgets the other categories, and so the reference
+            adata.obs[keys.CONDITION] = whole.obs[keys.CONDITION].array[rows]
+        return adata, stored.get(library_key(name), {}) if isinstance(stored, dict) else {}
+
+    def _describe(self, adata: AnnData, entry: dict, digest: str) -> AnnData:
         """The slice, tidied, with its image `entry` and what this source says of it."""
-        adata, left_out = tidy(adata, self.path, found.not_genes)
+        adata, left_out = tidy(adata, self.path, _listed(self.not_genes))
         obs, everywhere = adata.obs, np.zeros(adata.n_obs, int)
         obs[keys.SLICE] = pd.Categorical.from_codes(everywhere, [self.name], ordered=True)
         if self.labels:
-            barcodes = pd.Index(obs.get("barcode", obs.index).astype(str))
-            obs[keys.LABEL] = _join.read_labels(self.labels, barcodes)
-        if keys.UM_PER_UNIT not in obs:
-            obs[keys.UM_PER_UNIT] = _tenx.visium_units(adata, entry.get("scalefactors", {}))
+            obs[keys.LABEL] = _join.read_labels(
+                self.labels, pd.Index(obs.get("barcode", obs.index).astype(str))
+            )
+        if self.um_per_unit or keys.UM_PER_UNIT not in obs:
+            obs[keys.UM_PER_UNIT] = float(self.um_per_unit or _tenx.visium_units(adata, entry))
         for key in (keys.SPECIMEN, keys.DONOR, keys.CONDITION):
             if (text := getattr(self, key)) is not None:
                 obs[key] = pd.Categorical.from_codes(everywhere, [text])
-        for key, number in ((keys.SLICE_Z, self.z), (keys.UM_PER_UNIT, self.um_per_unit)):
-            if number is not None:
-                obs[key] = float(number)
+        if self.z is not None:
+            obs[keys.SLICE_Z] = float(self.z)
         adata.uns.pop("spatial", None)
         if entry:
             adata.uns["spatial"] = {library_key(self.name): entry}
         row = {"slice": self.name, "file": self.path.absolute().name, "sha256": digest}
-        left_out = {_join.UNPLACED: adata.uns.pop(_join.UNPLACED, 0)} | left_out
         adata.uns[keys.UNS] = {"inputs": pd.DataFrame([row | left_out])}
         return adata
 
 
-def read_alone(source: Source) -> AnnData:
-    """A file that must hold one slice, in one pass and without its hash."""
-    source.files()
-    whole = _read_files(found := source._locate())
-    _require_one_section(whole, source, found)
-    return source._describe(whole, library(whole), found, "")
-
-
-def read_each(sources: Iterable[Source]) -> Iterator[AnnData]:
+def read_each(sources: Iterable[Source], *, hashed: bool = True) -> Iterator[AnnData]:
     """`Source.read` for each source in turn. A file is read once for its slices that follow each other."""
     for found, group in groupby(sources, Source._locate):
-        whole = None
-        for source in group:
+        for number, source in enumerate(group):
             with ThreadPoolExecutor(1) as beside:
-                digest = beside.submit(source.digest)
-                if whole is None:
-                    whole = _read_files(found)
-            if source.part:
-                yield source._describe(*_select(whole, source, source.part[1]), found, digest.result())
-                continue
-            if found.kind != "anndata":  # which `Source.parts` always examines
-                _require_one_section(whole, source, found)
-            yield source._describe(whole, library(whole), found, digest.result())
-            whole = None
+                digest = beside.submit(source.digest if hashed else str)
+                if not (number and source.part):
+                    whole = _READERS[found.kind](found)
+                    if libraries := _tenx.read_libraries(found):
+                        whole.uns["spatial"] = libraries
+                    sections = source._sections(whole, found)
+            yield source._describe(*source._select(whole, sections), digest.result())
 
 
-def _read_files(found: Located) -> AnnData:
-    adata = _READERS[found.kind](found)
-    if libraries := _tenx.read_libraries(found):
-        adata.uns["spatial"] = libraries
-    return adata
+def _listed(names: str | None) -> list[str]:
+    return [name.strip() for name in names.split(",")] if names else []
 
 
-def _require_one_section(adata: AnnData, source: Source, found: Located) -> None:
-    one_frame = found.kind in ("merscope", "cosmx", "gem", "gef") and not source.slice_key
-    if not one_frame and (sections := source._sections(adata)) is not None:
-        raise InputError(
-            f"{source.path} holds {sections.nunique()} slices. Read it with read_slices or `stkit run`, and "
-            f"`slice_key` set to {sections.name!r}. If it is one slice, set `slice_key` to 'slice'."
-        )
-
-
-def _select(whole: AnnData, source: Source, name: str) -> tuple[AnnData, dict]:
-    """The spots of one section of a file, and its entry of `uns["spatial"]`."""
-    sections = source._sections(whole)
-    if sections is None or name not in sections.cat.categories:
-        raise InputError(f"{source.path} no longer holds the slice {name!r}. List its slices again.")
-    adata = whole[(sections == name).to_numpy()].copy()
-    if keys.CONDITION in whole.obs:  # a subset forgets the other categories, and so the reference
-        adata.obs[keys.CONDITION] = whole.obs[keys.CONDITION].array[(sections == name).to_numpy()]
-    stored = whole.uns.get("spatial")
-    return adata, stored.get(library_key(name), {}) if isinstance(stored, dict) else {}
-
-
-def _is_annotated(found: Located) -> bool:
+def _may_hold_sections(found: Located) -> bool:
     """Whether the tables' first rows repeat a value in a column that could tell sections apart."""
     path = found.files.get("coordinates", Path())
-    if found.kind == "loom" or "libraries" in found.files or "aggr_" in path.name:
-        return True
-    columns = []
+    columns: list[tuple[str, ...]] = []
     if found.kind == "table":
-        head, *rows = first_rows(found.files["counts"])
-        notes = _tables.annotations(head, found)
-        last = max((n for n, name in enumerate(head[:40]) if name in notes), default=0)
-        for n, (name, *cells) in enumerate(zip(head, *rows, strict=False)):
-            if n <= last or name in notes or "".join(cells[:1])[:1].isalpha():
-                columns.append((name, *cells))
+        rows = first_rows(found.files["counts"])
+        columns += compress(zip(*rows, strict=False), _tables.text_columns(rows, found))
     if found.kind in ("table", "tenx") and re.search(r"^(?!cells|.*tissue_pos).*\.(csv|t|xlsx)", path.name):
         columns += zip(*first_rows(path), strict=False)
-    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1]
-    others = [
-        name for name in repeating if not (_axes.is_axis(name) or LABEL.search(name) or is_number(name))
-    ]
-    return "z" in map(plain, repeating) or bool(set(others) - {"selected"})
+    repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1 and name != "selected"]
+    marks = (plain(n) == "z" or not (_axes.is_axis(n) or LABEL.search(n) or is_number(n)) for n in repeating)
+    return any(marks) or found.kind == "loom" or "libraries" in found.files or "aggr_" in path.name

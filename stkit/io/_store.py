@@ -16,7 +16,7 @@ from anndata import AnnData
 from stkit import keys
 from stkit.errors import InputError
 from stkit.io._atomic import atomic, atomic_h5
-from stkit.io._text import PathLike, reading
+from stkit.io._text import PathLike, reading, unzipped
 
 FORMAT_VERSION = 2
 _MAPPINGS = ("obsm", "varm", "obsp", "varp", "layers")
@@ -80,14 +80,14 @@ def _storable(part: Any) -> Any:
 def load(path: PathLike) -> AnnData:
     """Read an h5ad file as it was saved. A file in a newer format than this version knows is refused."""
     with reading(Path(path), "an h5ad file"):
-        with h5py.File(path) as file:
+        with h5py.File(readable := unzipped(Path(path))) as file:
             stored = file.get(f"uns/{keys.UNS}/format_version")
             if stored is not None and stored[()] > FORMAT_VERSION:
                 raise InputError(
                     f"{path} has format version {stored[()]}, newer than the version {FORMAT_VERSION} "
                     "that this stkit reads. Upgrade stkit."
                 )
-        return anndata.read_h5ad(path)
+        return anndata.read_h5ad(readable)
 
 
 def file_hash(path: Path) -> str:
@@ -98,10 +98,13 @@ def file_hash(path: Path) -> str:
 
 def input_hash(path: Path) -> str:
     """`file_hash`, remembered until the file changes."""
-    status = path.stat()
-    if time.time() - status.st_ctime < 0.05:  # another write could still get the same time stamp
-        return file_hash(path)
-    return _remembered_hash(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    try:
+        status = path.stat()
+        if time.time() - status.st_ctime < 0.05:  # another write could still get the same time stamp
+            return file_hash(path)
+        return _remembered_hash(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
 
 
 @lru_cache(maxsize=20_000)

@@ -1,4 +1,4 @@
-"""Counts in 10x's h5 and Matrix Market layouts: Visium, Visium HD, Xenium and others."""
+"""Counts and images in 10x's layouts: Visium, Visium HD, Xenium, and any h5 or Matrix Market file."""
 
 import json
 import re
@@ -17,27 +17,20 @@ from stkit.errors import InputError
 from stkit.io import _join
 from stkit.io._limits import check_size
 from stkit.io._locate import Located
-from stkit.io._text import first_rows, heading, logger, open_bytes, open_text, read_table, reading, unzipped
+from stkit.io._text import logger, open_text, read_table, reading, unzipped
 from stkit.io._tidy import assemble
+from stkit.pp._genes import is_row_numbers
+
+_FEATURES = {"name": "symbol", "id": "gene_ids", "feature_type": "feature_types", "genome": "genome"}
 
 
 def read_tenx(found: Located) -> AnnData:
     """Counts and positions. squidpy needs images and fixed names, and spatialdata-io a whole run."""
-    files, path = found.files, found.files["coordinates"]
+    files = found.files
     adata = _read_mtx(files) if "barcodes" in files else _read_h5(files["counts"])
-    if ".geojson" in path.suffixes:
-        table, axes = _cell_centres(path), ["x", "y"]
-    else:
-        xenium = [name for name in first_rows(path)[0] if name in ("cell_id", "x_centroid", "y_centroid")]
-        keep = xenium if len(xenium) == 3 and not found.spatial_key else ()
-        table, axes = _join.read_positions(path, found.spatial_key, keep)
-    visium = heading(table, "intissue")
-    if visium and "filtered" in "/".join(files["counts"].parts[-2:]).lower():
-        table = table.drop(columns=visium)
-    key = found.barcode_key or (visium and heading(table, "barcode"))
-    adata = _join.join_positions(adata, table, axes, path, barcode_key=key)
-    if axes[0] == "x_centroid":
-        adata.obs[keys.UM_PER_UNIT] = 1.0
+    adata = _join.join_positions(adata, _join.read_positions(found), found)
+    if "filtered" in "/".join(files["counts"].parts[-2:]).lower() and "in_tissue" in adata.obs:
+        del adata.obs["in_tissue"]
     if "libraries" in files:  # spaceranger aggr ends each barcode with the number of its library's row
         names = read_table(files["libraries"], "an aggregation file").iloc[:, 0]
         with reading(files["libraries"], "the list of these barcodes' libraries"):
@@ -48,70 +41,45 @@ def read_tenx(found: Located) -> AnnData:
 
 def _read_h5(path: Path) -> AnnData:
     """Importing scanpy for its reader would take longer than reading a Visium slice."""
-    with reading(path, "a 10x count matrix"), unzipped(path) as readable, h5py.File(readable) as file:
+    with reading(path, "a 10x count matrix"), h5py.File(unzipped(path)) as file:
         group: Any = file.get("matrix") or next(iter(file.values()), {})
         if "indptr" not in group:
             raise ValueError(f"it holds {list(file)[:5]}, and no matrix")
         genes, spots = group["shape"][:]
         check_size(str(path), spots=spots, genes=genes, nonzeros=2 * len(group["data"]))
         arrays = group["data"].astype(np.float32)[:], group["indices"][:], group["indptr"][:]
-        columns = {"name": "", "id": "gene_ids", "feature_type": "feature_types", "genome": "genome"}
-        columns = {f"features/{old}": new for old, new in columns.items()} | {
-            "gene_names": "",
-            "genes": "gene_ids",
-        }
-        var = pd.DataFrame(
-            {new: group[old].asstr("utf-8")[:] for old, new in columns.items() if old in group}
-        )
-        values = sparse.csr_matrix(arrays, (spots, genes))
-        return assemble(values, group["barcodes"].asstr("utf-8")[:], var.set_index(""), path)
+        features = group.get("features") or {"name": group["gene_names"], "id": group["genes"]}
+        var = {new: features[old].asstr("utf-8")[:] for old, new in _FEATURES.items() if old in features}
+        values, barcodes = sparse.csr_matrix(arrays, (spots, genes)), group["barcodes"].asstr("utf-8")[:]
+        return assemble(values, barcodes, pd.DataFrame(var).set_index("symbol"), path)
 
 
 def _read_mtx(files: dict[str, Path]) -> AnnData:
     """scanpy's reader needs fixed names and compression, and turns the gene NA into a missing value."""
     from scipy.io import mminfo, mmread
 
-    path, lists = files["counts"], []
-    for role in ("barcodes", "features"):
-        with reading(files[role], f"a list of {role}"), open_text(files[role]) as stream:
-            separator = "," if ".csv" in files[role].suffixes else "\t"
-            lists.append(pd.read_csv(stream, sep=separator, header=None, dtype=object, keep_default_na=False))
+    path, barcodes, features = files["counts"], _read_list(files["barcodes"]), _read_list(files["features"])
     with reading(path, "a Matrix Market file"):
         *shape, stored = mminfo(path)[:3]
         check_size(str(path), spots=max(shape), nonzeros=3 * stored)
-        barcodes, features = (table.iloc[_has_header(table) :] for table in lists)
         if sorted(shape) != sorted([len(barcodes), len(features)]):
             raise InputError(
                 f"{path} is {shape[0]} by {shape[1]}, but {files['barcodes'].name} lists {len(barcodes)} barcodes "
                 f"and {files['features'].name} {len(features)} features. Check that they belong together."
             )
         values = mmread(path, spmatrix=False)
-        values = values.T if shape == [len(features), len(barcodes)] else values
-    barcodes, features = (table.iloc[:, int(_is_numbered(table)) :] for table in (barcodes, features))
     var = features.iloc[:, :3].set_axis(["gene_ids", "symbol", "feature_types"][: features.shape[1]], axis=1)
-    return assemble(
-        values, barcodes.iloc[:, 0], var.set_index("symbol" if "symbol" in var else "gene_ids"), path
-    )
+    var = var.set_index("symbol" if "symbol" in var else "gene_ids")
+    return assemble(values.T if shape[0] == len(var) else values, barcodes.iloc[:, 0], var, path)
 
 
-def _has_header(table: pd.DataFrame) -> int:
-    return int(len(table) > 1 and _join.is_name(table.iloc[0, 0]))
-
-
-def _is_numbered(table: pd.DataFrame) -> bool:
-    return table.shape[1] > 1 and _join.is_row_numbers(table[0])
-
-
-def _cell_centres(path: Path) -> pd.DataFrame:
-    """The centroids of Space Ranger's cell outlines, in the image's pixels, under their barcodes."""
-    from shapely import centroid, get_x, get_y
-    from shapely.geometry import shape
-
-    with reading(path, "cell outlines"), open_text(path) as stream:
-        cells = json.load(stream)["features"]
-        centres = centroid([shape(cell["geometry"]) for cell in cells])
-        names = [f"cellid_{int(cell['properties']['cell_id']):09d}-1" for cell in cells]
-        return pd.DataFrame({"barcode": names, "x": get_x(centres), "y": get_y(centres)})
+def _read_list(path: Path) -> pd.DataFrame:
+    """Barcodes or features, without the header and row numbers that R or pandas may have added."""
+    with reading(path, "a list of names"), open_text(path) as stream:
+        separator = "," if ".csv" in path.suffixes else "\t"
+        table = pd.read_csv(stream, sep=separator, header=None, dtype=object, keep_default_na=False)
+    table = table.iloc[int(len(table) > 1 and _join.is_name(table.iloc[0, 0])) :]
+    return table.iloc[:, int(table.shape[1] > 1 and is_row_numbers(table[0])) :]
 
 
 def read_libraries(found: Located) -> dict[str, Any]:
@@ -122,12 +90,13 @@ def read_libraries(found: Located) -> dict[str, Any]:
         entry = libraries.setdefault(name or "slice", {"images": {}, "scalefactors": {}})
         if kind == "scales":
             with reading(path, "scale factors"), open_text(path) as stream:
-                scales = {k: v for k, v in dict(json.load(stream)).items() if isinstance(v, int | float)}
-            if found.bin_size and scales.get("bin_size_um", found.bin_size) != found.bin_size:
+                entry["scalefactors"] = {
+                    k: v for k, v in json.load(stream).items() if isinstance(v, int | float)
+                }
+            if found.bin_size and entry["scalefactors"].get("bin_size_um", found.bin_size) != found.bin_size:
                 raise InputError(f"{path} is not for {found.bin_size} µm bins. Name the run's own folder.")
-            entry["scalefactors"] = scales
-        elif kind in ("hires", "lowres"):
-            entry["images"][kind] = _read_image(path)
+        elif kind == "image":
+            entry["images"][re.findall("hires|lowres", path.name.lower())[-1]] = _read_image(path)
         elif kind == "morphology" and find_spec("tifffile") and find_spec("imagecodecs"):
             entry.update(_read_morphology(path))
         elif kind == "morphology":
@@ -138,7 +107,7 @@ def read_libraries(found: Located) -> dict[str, Any]:
 def _read_image(path: Path) -> np.ndarray:
     from PIL import Image
 
-    with reading(path, "an image"), open_bytes(path) as stream, Image.open(stream) as image:
+    with reading(path, "an image"), Image.open(unzipped(path)) as image:
         return np.array(image if image.mode.startswith(("I", "F")) else image.convert("RGB"))
 
 
@@ -146,7 +115,7 @@ def _read_morphology(path: Path) -> dict[str, Any]:
     """Xenium's DAPI image, from the first level of its pyramid that is at most 4,000 pixels a side."""
     from tifffile import TiffFile
 
-    with reading(path, "an OME-TIFF image"), TiffFile(path, is_ome=False) as file:
+    with reading(path, "an OME-TIFF image"), TiffFile(unzipped(path), is_ome=False) as file:
         levels = [level.keyframe for level in file.series[0].levels]
         level = next((level for level in levels if max(level.shape) <= 4000), levels[-1])
         um_per_pixel = re.search(r'PhysicalSizeX="([\d.]+)"', levels[0].description)
@@ -155,16 +124,15 @@ def _read_morphology(path: Path) -> dict[str, Any]:
         return {"images": {"hires": level.asarray()}, "scalefactors": scales}
 
 
-def visium_units(adata: AnnData, scales: Any) -> float:
+def visium_units(adata: AnnData, library: dict[str, Any]) -> float:
     """Micrometres per pixel, from the grid's 100 µm pitch: the stated spot diameter is only for display."""
-    if scales.get("microns_per_pixel"):
-        return float(scales["microns_per_pixel"])
-    if not {"array_row", "array_col"} <= set(adata.obs):
-        return np.nan
+    stated = library.get("scalefactors", {}).get("microns_per_pixel")
+    if stated or not {"array_row", "array_col"} <= set(adata.obs):
+        return stated or np.nan
     grid = adata.obs[["array_col", "array_row"]].to_numpy(float) * [50, 50 * np.sqrt(3)]
-    xy = np.asarray(adata.obsm[keys.SPATIAL], float)[:, :2]
-    grid, xy = grid - grid.mean(axis=0), xy - xy.mean(axis=0)
-    if not (np.isfinite(grid).all() and np.isfinite(xy).all() and grid.any() and xy.any()):
+    grid, xy = (points - points.mean(axis=0) for points in (grid, adata.obsm[keys.SPATIAL][:, :2]))
+    micrometres, pixels = np.linalg.norm(grid), np.linalg.norm(xy)
+    if not micrometres * pixels > 0:
         return np.nan
-    stretch = np.linalg.svd(grid.T @ xy, compute_uv=False).sum() / np.sqrt((grid**2).sum() * (xy**2).sum())
-    return float(np.sqrt((grid**2).sum() / (xy**2).sum())) if stretch > 0.999 else np.nan
+    fit = np.linalg.norm(grid.T @ xy, "nuc") / (micrometres * pixels)  # 1 for a turned and scaled grid
+    return float(micrometres / pixels) if fit > 0.999 else np.nan

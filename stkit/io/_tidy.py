@@ -11,8 +11,9 @@ from scipy import sparse
 from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.io._combine import unique_names
+from stkit.io._join import UNPLACED
 from stkit.io._limits import check_size
-from stkit.io._text import examples, heading, logger, reading
+from stkit.io._text import composed, examples, heading, logger, reading
 from stkit.pp._genes import is_row_numbers, symbol_column
 
 _CONTROL = (
@@ -32,7 +33,7 @@ def assemble(values: Any, spots: Any, var: pd.DataFrame, path: Path) -> AnnData:
         return AnnData(values, obs=pd.DataFrame(index=spots), var=var.set_axis(unique_names(var.index)))
 
 
-def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dict[str, int]]:
+def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dict[str, Any]]:
     """One slice's counts of genes on the tissue, and the numbers of spots and features that were left out."""
     if adata.obs_names.has_duplicates:
         twice = pd.DataFrame(adata.obsm[keys.SPATIAL]).assign(name=adata.obs_names).duplicated().to_numpy()
@@ -42,7 +43,7 @@ def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dic
         adata.obs_names = unique_names(adata.obs_names)
     adata = pp.find_counts(adata)
     adata.var = _by_symbol(adata.var)
-    names = adata.var_names.astype(str)
+    adata.var_names = names = unique_names(composed(adata.var_names.astype(str))).rename(adata.var_names.name)
     genes = _is_gene(adata.var) & ~names.isin(not_genes)
     if len(lost := names if is_row_numbers(names) else names[names.str.match(_DATE)]):
         logger.warning(
@@ -62,7 +63,7 @@ def tidy(adata: AnnData, path: Path, not_genes: list[str]) -> tuple[AnnData, dic
     if not (tissue.all() and genes.all()):
         logger.info("%s: left out %d spots off the tissue and %d other features.", path, *left_out.values())
         adata = adata[slice(None) if tissue.all() else tissue, slice(None) if genes.all() else genes].copy()
-    return adata, left_out
+    return adata, {UNPLACED: adata.uns.pop(UNPLACED, 0)} | left_out
 
 
 def _is_gene(var: pd.DataFrame) -> np.ndarray:

@@ -9,7 +9,7 @@ from scipy import sparse
 from stkit import _access, keys
 from stkit.errors import InputError
 
-_COUNT_LAYERS = ("counts", "count", "raw_counts", "raw", "umi")
+COUNT_LAYERS = ("counts", "count", "raw_counts", "raw", "umi")
 
 
 def counts(adata: AnnData, *, layer: str | None = None, slice_key: str = keys.SLICE) -> sparse.csr_matrix:
@@ -55,7 +55,7 @@ def _is_ready(values: Any) -> bool:
 
 def find_counts(adata: AnnData) -> AnnData:
     """`adata` itself if X holds its best counts, else a new object with a counts layer or `raw` as X."""
-    options = [(adata.layers[name], adata.var) for name in adata.layers if str(name).lower() in _COUNT_LAYERS]
+    options = [(adata.layers[name], adata.var) for name in adata.layers if str(name).lower() in COUNT_LAYERS]
     if adata.raw is not None:
         var = adata.raw.var  # from SeuratDisk, its names arrive as a column
         options.append((adata.raw.X, var.set_index("_index").rename_axis(None) if "_index" in var else var))

@@ -1,7 +1,6 @@
 """Tell apart sections that share one table of spots."""
 
 import re
-from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ _ORIGIN = re.compile(
 LABEL = re.compile(
     r"(?i)label|annot|truth|layer|domain|type|class|clust|leiden|louvain|region|niche|fov|field|tile"
 )
-_PLANE = re.compile(r"(?i)plane|^z.?(index|level)")  # focal planes of one section
+# Focal planes lie on top of each other just as sections do, so only a heading, or values like z2, can tell.
+_PLANE = re.compile(r"(?i)plane|^z.?(index|level)|=z\d+$")
 _WINDOW = 10_000
 _EXPECTED = 15  # pairs in one group by chance, of which under a fifth turn up once in 25,000 tries
 
@@ -32,76 +32,92 @@ def sections(adata: AnnData, *, spatial_key: str = keys.SPATIAL) -> pd.Series | 
     Any other column, a third coordinate, or the barcodes' prefix or suffix marks sections if its groups lie
     on top of each other. Spots that do so for no clear reason raise an `InputError`.
     """
-    xy = _access.finite_rows(adata, spatial_key)
-    key = section_key(adata.obs, xy)
-    return None if key is None else section_labels(adata.obs, xy, key)
+    return find_sections(adata.obs, _access.finite_rows(adata, spatial_key))
 
 
-def section_key(obs: pd.DataFrame, xy: np.ndarray, likely: Container[str] = ()) -> str | None:
-    """The columns that tell sections apart, joined by commas. Those in `likely` need only overlap."""
-    if keys.SLICE in obs:
-        return keys.SLICE if obs[keys.SLICE].nunique() > 1 else None
-    columns = [name for name in _SLICE_COLUMNS if name in obs and obs[name].nunique() > 1][:1]
-    placed = np.isfinite(xy[:, :2]).all(axis=1)
-    planes = [name for name in obs if _PLANE.search(str(name)) and obs[name].nunique() < 50][:1]
-    if not planes and all(re.search(r"_z\d+$", str(name)) for name in obs.index[:: 1 + len(obs) // 20]):
-        planes = ["barcode_suffix"]  # as seqFISH names its cells
-    while True:
-        codes = np.zeros(len(xy), int)
-        for name in planes + columns:
-            codes = pd.factorize(codes * (len(xy) + 1) + pd.factorize(_column(obs, xy, name))[0])[0]
-        groups = (np.flatnonzero((codes == code) & placed) for code in pd.unique(codes))
-        found = (_superimposed(obs, xy, rows, likely) for rows in groups if len(rows) > 9)
-        if (column := next(filter(None, found), None)) is None:
-            return ",".join(columns) or None
-        columns.append(column)
-
-
-def section_labels(obs: pd.DataFrame, xy: np.ndarray, key: str) -> pd.Series:
-    """The sections by the column `key`, or by several joined by commas, in order of category or appearance."""
-    order, columns = np.zeros(len(obs), np.int64), []
-    for name in [key] if key in obs else [name.strip() for name in key.split(",")]:
-        columns.append(column := _column(obs, xy, name))
+def find_sections(obs: pd.DataFrame, xy: np.ndarray, key: str | None = None, likely: Any = None) -> Any:
+    """`sections` by the column `key`, or several joined by commas. The groups of `likely` need only overlap."""
+    if key is None and keys.SLICE not in obs:
+        names = _section_columns(obs, xy, likely)
+    elif (key := key or keys.SLICE) in obs:
+        names = [key]
+    else:
+        names = [] if key == keys.SLICE else [name.strip() for name in key.split(",")]
+    columns = _columns(obs, xy, names)
+    for name, column in columns.items():
         if column.isna().any():
             raise InputError(f"Spot {column.index[column.isna()][0]!r} has no {name!r}. Fill it in.")
-        codes, values = pd.factorize(column, sort=column.dtype == "category")
-        order = order * len(values) + codes
-    _, firsts, codes = np.unique(order, return_index=True, return_inverse=True)
-    categories = ["_".join(str(column.iloc[row]) for column in columns) for row in firsts]
-    return pd.Series(pd.Categorical.from_codes(codes, categories, ordered=True), obs.index, name=key)
+    _, firsts, codes = np.unique(_groups(columns), return_index=True, return_inverse=True)
+    if len(firsts) < 2:
+        return None
+    categories = ["_".join(str(columns[name].iloc[row]) for name in names) for row in firsts]
+    return pd.Series(
+        pd.Categorical.from_codes(codes, categories, ordered=True), obs.index, name=",".join(names)
+    )
 
 
-def _column(obs: pd.DataFrame, xy: np.ndarray, name: str) -> pd.Series:
-    return _access.lookup(obs if name in obs else _candidates(obs, xy), name, "The table of spots")
+def _groups(columns: pd.DataFrame) -> np.ndarray:
+    """A number for each combination of values, in order of category or else of appearance."""
+    groups = np.zeros(len(columns), np.int64)
+    for _, column in columns.items():
+        codes, values = pd.factorize(column, sort=column.dtype == "category", use_na_sentinel=False)
+        groups = groups * len(values) + codes
+    return groups
 
 
-def _candidates(obs: pd.DataFrame, xy: np.ndarray) -> dict[str, pd.Series]:
-    """The columns of `obs`, and what else may tell sections apart."""
+def _columns(obs: pd.DataFrame, xy: np.ndarray, names: list[str]) -> pd.DataFrame:
+    table = obs if set(names) <= set(obs) else _candidates(obs, xy)
+    for name in names:
+        _access.lookup(table, name, "The table of spots")
+    return table[names]
+
+
+def _candidates(obs: pd.DataFrame, xy: np.ndarray) -> pd.DataFrame:
+    """`obs`, and what else may tell sections apart."""
     names = obs.index.astype(str).tolist()
     derived = {
         "barcode_suffix": [name[max(name.rfind("-"), name.rfind("_")) + 1 :] for name in names],
         "barcode_prefix": [name.rpartition("_")[0] for name in names],
         **({"z": xy[:, 2]} if xy.shape[1] > 2 else {}),
     }
-    return {name: pd.Series(values, obs.index) for name, values in derived.items()} | dict(obs.items())
+    return obs.assign(**{name: values for name, values in derived.items() if name not in obs})
 
 
-def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: Container[str]) -> str | None:
+def _section_columns(obs: pd.DataFrame, xy: np.ndarray, likely: Any) -> list[str]:
+    """Split the spots by one column after another, until no group has spots on top of each other."""
+    names = [name for name in _SLICE_COLUMNS if name in obs and obs[name].nunique() > 1][:1]
+    first, placed = _candidates(obs[:1], xy[:1]).iloc[0], np.isfinite(xy[:, :2]).all(axis=1)
+    planes = [name for name, value in first.items() if _PLANE.search(f"{name}={value}")]
+    planes = [name for name in planes if name not in obs or obs[name].nunique() < 50][:1]
+    while True:
+        groups = _groups(_columns(obs, xy, planes + names))
+        members = (np.flatnonzero((groups == group) & placed) for group in pd.unique(groups))
+        found = (_superimposed(obs, xy, rows, likely) for rows in members if len(rows) > 9)
+        if (name := next(filter(None, found), None)) is None:
+            return names
+        names.append(name)
+
+
+def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: Any) -> str | None:
     """The column whose groups lie on top of each other among `rows`, judged on the spots near their middle.
 
     Cell types mingle too. But spots of one section keep their distance, so where the groups are sections,
     the closest pairs of spots almost never belong to one group.
     """
-    from stkit._core.points import nearest
+    from stkit._core.points import is_grid, nearest
 
     if len(rows) > _WINDOW:
         radii = ((xy[rows, :2] - np.median(xy[rows[:: len(rows) // _WINDOW], :2], axis=0)) ** 2).sum(axis=1)
         rows = np.sort(rows[np.argpartition(radii, _WINDOW)[:_WINDOW]])
-    n, points = len(rows), xy[rows, :2].astype(float)
+    n, points, table = len(rows), xy[rows, :2].astype(float), obs.iloc[rows]
+    hinted = [
+        name for name in obs if (name == likely or _ORIGIN.search(str(name))) and table[name].nunique() > 1
+    ]
+    if (one_grid := is_grid(points)) and not hinted:
+        return None
     distances, neighbours = nearest(points, points, 9)
     others = np.argsort(neighbours == np.arange(n)[:, None], axis=1, kind="stable")[:, :-1]
     distances, neighbours = (np.take_along_axis(array, others, 1) for array in (distances, neighbours))
-    one_lattice = np.median(distances[:, 2]) < 1.15 * np.median(distances[:, 0])
     crowded = np.mean(distances[:, 0] <= 0.15 * distances[:, 5]) > 0.04
     partner = neighbours[:, 0]
     closest = np.flatnonzero((partner[partner] != np.arange(n)) | (partner > np.arange(n)))  # each pair once
@@ -116,22 +132,21 @@ def _superimposed(obs: pd.DataFrame, xy: np.ndarray, rows: np.ndarray, likely: C
         chance = np.sum((np.bincount(group) / n) ** 2)
         pairs = closest[: max(n // 20, int(np.ceil(_EXPECTED / chance)))]
         together, expected = np.sum(group[pairs] == group[partner[pairs]]), chance * len(pairs)
-        return not one_lattice and expected > _EXPECTED - 0.1 and together < 0.2 * expected
+        return not one_grid and expected > _EXPECTED - 0.1 and together < 0.2 * expected
 
     certain, doubtful = [], []
-    for name, column in (obs.iloc[rows] if one_lattice else _candidates(obs.iloc[rows], xy[rows])).items():
-        label = bool(LABEL.search(str(name)))
-        hinted = name in likely or bool(_ORIGIN.search(str(name)))
-        if not hinted and (one_lattice or (label and not crowded)):
+    for name, column in (table[hinted] if one_grid else _candidates(table, xy[rows])).items():
+        label, hint = LABEL.search(str(name)), name in hinted
+        if label and not (hint or crowded):
             continue
         group, values = pd.factorize(column)
         if not 1 < len(values) <= n // 5 or group.min() < 0 or not overlap(group):
             continue
         in_blocks = np.count_nonzero(np.diff(group)) < min(3 * len(values), 30)
-        if (proven := repel(group)) or (hinted and crowded) or (in_blocks and (hinted or name == "z")):
+        if (proven := repel(group)) or (hint and crowded) or (in_blocks and (hint or name == "z")):
             # Of proven groupings the coarsest is enough. Of likely ones, the finest is safest.
             size = len(values) if proven else -len(values)
-            certain.append((not proven, not hinted, size, name not in obs, column.dtype.kind == "f", name))
+            certain.append((not proven, not hint, size, name not in obs, column.dtype.kind == "f", name))
         elif in_blocks and crowded and not label:
             doubtful.append(name)
     if certain:
