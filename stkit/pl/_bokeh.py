@@ -1,17 +1,17 @@
 """stkit's own figures in Bokeh, read from their layers and options as print reads them."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import holoviews as hv
 import numpy as np
 from bokeh import events
 from bokeh.core.properties import field
+from panel.pane import Bokeh
 
 from stkit.errors import InputError
 from stkit.pl import _hooks
-from stkit.pl._hooks import Guides, Hover, Raster, Window, color_mapper, color_scale, hook_of, options_of
+from stkit.pl._hooks import Guides, Hover, Raster, hook_of, options_of, square_window
 from stkit.pl._models import Model, build
 from stkit.pl._style import is_unchanged, layers_of, panels_of
 
@@ -29,49 +29,63 @@ _SAME_IN_BOKEH = {"size", "radius", "line_width", "line_color", "text_align", "t
 
 
 class Scene:
-    """A figure as descriptions of Bokeh models: `root` is the grid, and `plots` are its panels by number.
+    """Describes figures as Bokeh models. Its maps share their tools and, if linked, their ranges.
 
-    `windows` holds what is in view on each set of panels that zoom together, under its entry of `links`.
+    A `live` scene's keys have both a legend and a colour bar, so that either can be shown later.
     """
 
-    def __init__(
-        self, figure: Any, windows: dict[Any, Window] | None = None, lasso: bool = False, scroll: bool = False
-    ) -> None:
-        panels, columns = panels_of(figure)
-        self.windows, self.ranges, self.links = windows or {}, dict[Any, list[Model]](), dict[int, Any]()
-        self.linked = options_of(figure).get("shared_axes", False)
+    def __init__(self, *, live: bool = False, lasso: bool = False, scroll: bool = False) -> None:
+        self.live = live
         self.tools = {kind: Model(kind) for kind in ("PanTool", "WheelZoomTool", "ResetTool")}
         if lasso:  # it only reports its corners
             self.tools["LassoSelectTool"] = Model("LassoSelectTool", renderers=[], continuous=False)
         self.active = {"active_drag": "LassoSelectTool" if lasso else "PanTool"}
-        self.active |= {"active_scroll": "WheelZoomTool"} if scroll else {}
+        self.active["active_scroll"] = "WheelZoomTool" if scroll else ""
+        self.ranges: dict[str, list[Model]] = {}  # of each set of maps that zoom together
 
-        self.plots = {n: self._plot(n, own) for n, own in enumerate(panels) if not isinstance(own, hv.Empty)}
-        proxies = {kind: Model("ToolProxy", tools=[tool]) for kind, tool in self.tools.items() if self.links}
+    def grid(self, figure: Any) -> Model:
+        """The figure's panels under one toolbar."""
+        panels, columns = panels_of(figure)
+        linked = options_of(figure).get("shared_axes", False)
+        children = [
+            (self._plot(panel, number, linked), *divmod(number, columns))
+            for number, panel in enumerate(panels)
+            if not isinstance(panel, hv.Empty)
+        ]
+        tools = self.tools if any(map(_is_map, panels)) else {}
+        proxies = {kind: Model("ToolProxy", tools=[tool]) for kind, tool in tools.items()}
         toolbar = self._toolbar(proxies, [Model("SaveTool")])
-        children = [(plot, *divmod(number, columns)) for number, plot in self.plots.items()]
-        self.root = Model("GridPlot", children=children, toolbar=toolbar, toolbar_location="left")
+        return Model("GridPlot", children=children, toolbar=toolbar, toolbar_location="left")
 
     def _toolbar(self, tools: dict[str, Model], others: list[Model]) -> Model:
         active = {gesture: tools.get(kind) for gesture, kind in self.active.items()}
         return Model("Toolbar", tools=[*tools.values(), *others], logo=None, **active)
 
-    def _plot(self, number: int, panel: Any) -> Model:
-        look, link = options_of(panel), None
+    def _plot(self, panel: Any, number: int, linked: bool) -> Model:
+        look, link = options_of(panel), ""
         ranges = [_range(look.get(f"{axis}lim")) for axis in "xy"]
-        if is_map := "pan" in look.get("default_tools", ()):
-            link = self.links[number] = look["xlim"], None if self.linked and look["shared_axes"] else number
+        if _is_map(panel):
+            link = f"{look['xlim']} of {'all' if linked and look['shared_axes'] else number}"
             ranges = self.ranges.setdefault(link, ranges)
-        renderers, hovers = [], []
+        renderers, hovers = list[Model](), []
         for layer in layers_of(panel):
-            renderers.append(renderer := _renderer(layer, self.windows.get(link)))
+            renderers.append(renderer := _renderer(layer, ranges))
             if hover := hook_of(layer, Hover):
                 hovers.append(hover.tool(renderer))
             elif tooltips := options_of(layer).get("hover_tooltips"):
                 hovers.append(Model("HoverTool", renderers=[renderer], tooltips=tooltips, visible=False))
-        guides = hook_of(panel, Guides).models(panel, ranges[0], look["frame_height"])
+        parts = hook_of(panel, Guides).models(panel, ranges[0], look["frame_height"], both=self.live)
+        parts |= {
+            "renderers": renderers + parts["renderers"],
+            "below": _axis(look, "x"),
+            "left": _axis(look, "y"),
+        }
+        # BokehJS fails when a drawn plot gains a part, so a plot with other parts has another name.
+        kinds = [part.properties.get("name", part.kind) for own in parts.values() for part in own]
         return Model(
             "Figure",
+            name=" ".join([link, *kinds]),
+            tags=[number],
             title=Model("Title", text=look["title"].format(), **_hooks.TITLE),
             frame_width=look["frame_width"],
             frame_height=look["frame_height"],
@@ -80,20 +94,20 @@ class Scene:
             outline_line_color=_hooks.OUTLINE,
             x_range=ranges[0],
             y_range=ranges[1],
-            renderers=renderers + guides.pop("renderers"),
-            below=_axis(look, "x"),
-            left=_axis(look, "y"),
-            toolbar=self._toolbar(self.tools if is_map else {}, hovers),
+            **parts,
+            toolbar=self._toolbar(self.tools if link else {}, hovers),
             toolbar_location=None,
-            **guides,
         )
 
 
+def _is_map(panel: Any) -> bool:
+    return "pan" in options_of(panel).get("default_tools", ())
+
+
 def _range(ends: Any) -> Model:
-    if ends is None:
-        return Model("DataRange1d")
-    start, end = map(float, ends)
-    return Model("Range1d", start=start, end=end, reset_start=start, reset_end=end)
+    return (
+        Model("DataRange1d") if ends is None else Model("Range1d", start=float(ends[0]), end=float(ends[1]))
+    )
 
 
 def _axis(look: dict[str, Any], name: str) -> list[Model]:
@@ -111,22 +125,21 @@ def _axis(look: dict[str, Any], name: str) -> list[Model]:
     return [axis]
 
 
-def _renderer(layer: Any, window: Window | None) -> Model:
-    data, glyph = _image(layer, window) if isinstance(layer, hv.RGB) else _marks(layer)
-    return Model(
-        "GlyphRenderer", name=glyph.kind, data_source=Model("ColumnDataSource", data=data), glyph=glyph
-    )
+def _renderer(layer: Any, ranges: list[Model]) -> Model:
+    data, glyph = _image(layer, ranges) if isinstance(layer, hv.RGB) else _marks(layer)
+    source = Model("ColumnDataSource", data=data)
+    return Model("GlyphRenderer", name=glyph.kind, data_source=source, glyph=glyph)
 
 
-def _image(layer: hv.RGB, window: Window | None) -> tuple[dict[str, Any], Model]:
-    """A layer's pixels, or as many of the window that is in view."""
-    pixels = hook_of(layer, Raster).draw(window, len(layer.data)) if window else layer.data
-    (left, right), (bottom, top) = window or np.reshape(layer.bounds.lbrt(), (2, 2)).T.tolist()
+def _image(layer: hv.RGB, ranges: list[Model]) -> tuple[dict[str, Any], Model]:
+    """As many pixels as the layer has, of what is now in view."""
+    ends = [own.built.properties_with_values() if own.built else own.properties for own in ranges]
+    (left, right), (bottom, top) = window = square_window([(own["start"], own["end"]) for own in ends])
+    pixels = hook_of(layer, Raster).draw(window, len(layer.data))
     image = np.ascontiguousarray(pixels[::-1]).view(np.uint32)[..., 0]
     data = {"image": [image], "x": [left], "y": [bottom], "dw": [right - left], "dh": [top - bottom]}
-    return data, Model(
-        "ImageRGBA", global_alpha=options_of(layer)["alpha"], **{key: field(key) for key in data}
-    )
+    fields = {name: field(name) for name in data}
+    return data, Model("ImageRGBA", global_alpha=options_of(layer)["alpha"], **fields)
 
 
 def _marks(layer: Any) -> tuple[dict[str, Any], Model]:
@@ -141,13 +154,14 @@ def _marks(layer: Any) -> tuple[dict[str, Any], Model]:
     def option(name: str) -> Any:
         return field(look[name]) if look[name] in data else look[name]
 
-    glyph = {place: field(place) for place in places}
+    glyph: dict[str, Any] = {place: field(place) for place in places}
     if kind == "Text":
         glyph |= {"text_baseline": "middle", "angle": float(np.radians(look["angle"]))}
     else:
         color = option("color")
-        if scale := color_scale(layer):
-            data["color"], color = data.pop(look["color"]), field("color", color_mapper(*scale))
+        if scale := _hooks.color_scale(layer):
+            data["color"] = data.pop(look["color"])
+            color = field("color", cast(Any, _hooks.color_mapper(*scale)))
         part = "line" if kind in ("Line", "Segment") else "fill"
         glyph |= {f"{part}_color": color, f"{part}_alpha": look.get("alpha", 1)}
     glyph |= {name: option(name) for name in _SAME_IN_BOKEH & look.keys()}
@@ -169,49 +183,35 @@ class Live:
         on_tap: Callable[[int, float, float], Any] | None = None,
         scroll: bool = False,
     ) -> None:
-        self._on_lasso, self._on_tap, self._scroll = on_lasso, on_tap, scroll
-        self._scene: Any = None
-        self._windows: dict[Any, Window] = {}
+        self._on_lasso, self._on_tap = on_lasso, on_tap
+        self._scene = Scene(live=True, lasso=on_lasso is not None, scroll=scroll)
+        self._grid: Any = None
         self.update(figure)
 
     def update(self, figure: Any) -> None:
         """Show another figure of `stkit.pl`, by changing only what differs."""
         if not is_unchanged(figure):
-            raise InputError(
-                "Live draws figures as stkit.pl made them. Show others with panel.pane.HoloViews."
-            )
-        scene = Scene(figure, self._windows, self._on_lasso is not None, self._scroll)
-        self.model = build(scene.root, self._scene and self._scene.root)
-        self.figure, self._scene = figure, scene
-        self._windows = {link: window for link, window in self._windows.items() if link in scene.ranges}
-        handlers = {
-            events.RangesUpdate: self._zoomed,
-            events.SelectionGeometry: self._on_lasso and self._lassoed,
-            events.Tap: self._on_tap and self._tapped,
-        }
-        for number in scene.links:
-            if not (plot := scene.plots[number].built).subscribed_events:
-                for event in filter(handlers.get, handlers):
-                    plot.on_event(event, partial(handlers[event], number))
+            raise InputError("This figure has layers or options of yours. Show it with panel.pane.HoloViews.")
+        grid = self._scene.grid(figure)
+        self.model = build(grid, self._grid)
+        self.figure, self._grid = figure, grid
+        for plot, *_ in self.model.children:
+            if not plot.subscribed_events:
+                plot.on_event(events.RangesUpdate, self._zoomed)
+                plot.on_event(events.SelectionGeometry, self._lassoed)
+                plot.on_event(events.Tap, self._tapped)
 
-    def _zoomed(self, number: int, event: Any) -> None:
-        link, window = (
-            self._scene.links[number],
-            _hooks.square_window([(event.x0, event.x1), (event.y0, event.y1)]),
-        )
-        if window != self._windows.get(link):  # linked panels each report the same
-            self._windows[link] = window
+    def _zoomed(self, _event: Any) -> None:
+        if self.figure.traverse(specs=[hv.RGB]):
             self.update(self.figure)
 
-    def _lassoed(self, number: int, event: Any) -> None:
+    def _lassoed(self, event: Any) -> None:
         if self._on_lasso and event.final and len(event.geometry["x"]) > 2:
-            self._on_lasso(number, np.c_[event.geometry["x"], event.geometry["y"]])
+            self._on_lasso(event.model.tags[0], np.c_[event.geometry["x"], event.geometry["y"]])
 
-    def _tapped(self, number: int, event: Any) -> None:
+    def _tapped(self, event: Any) -> None:
         if self._on_tap:
-            self._on_tap(number, event.x, event.y)
+            self._on_tap(event.model.tags[0], event.x, event.y)
 
-    def __panel__(self) -> Any:
-        from panel.pane import Bokeh
-
+    def __panel__(self) -> Bokeh:
         return Bokeh(self.model)

@@ -98,14 +98,14 @@ class Guides:
 
     def ramp(self, panel: Any) -> tuple[list[str], Any]:
         """The colour bar's colours and limits, which follow a user's `cmap` and `clim`."""
-        return next(filter(None, panel.traverse(color_scale, [hv.Points])), (RAMP, self.key.limits))
+        return next(filter(None, panel.traverse(color_scale, [hv.Points])), (RAMP, self.key.limits or (0, 1)))
 
-    def models(self, panel: Any, x_range: Any, height: int) -> dict[str, list[Model]]:
-        """What to add to each list of a Bokeh plot whose frame has this height."""
+    def models(self, panel: Any, x_range: Any, height: int, both: bool = False) -> dict[str, list[Model]]:
+        """What to add to each list of a Bokeh plot. With `both`, the unused half of a key is there, but hidden."""
         parts: dict[str, list[Model]] = {"renderers": [], "right": [], "center": []}
-        if self.key.limits:
-            parts["right"].append(_color_bar(*self.ramp(panel), self.key.title))
-        if self.key.entries:
+        if self.key.limits or (both and self.key.entries):
+            parts["right"].append(_color_bar(self.key, *self.ramp(panel)))
+        if self.key.entries or (both and self.key.limits):
             swatches, legend = _legend(self.key.entries, max(height // 19, 1))
             parts["renderers"].append(swatches)
             parts["right"].append(legend)
@@ -130,7 +130,7 @@ class Guides:
             others = [part for part in getattr(figure, place) if part not in added.get(place, ())]
             setattr(figure, place, others + parts)
         for key in described["right"]:  # HoloViews empties and hides legends at each update
-            key.built.update(visible=True, **key.given)
+            key.built.update(**key.given)
 
 
 def color_mapper(shades: list[str], limits: tuple[float, float]) -> Model:
@@ -138,15 +138,15 @@ def color_mapper(shades: list[str], limits: tuple[float, float]) -> Model:
     return Model("LinearColorMapper", palette=shades, low=limits[0], high=limits[1], nan_color=GREY)
 
 
-def _color_bar(shades: list[str], limits: tuple[float, float], title: str) -> Model:
-    look = {"width": 9, "padding": 4, "major_label_text_font_size": "10px"}
-    look |= {"title_text_font_size": "10px", "title_text_font_style": "normal"}
-    return Model("ColorBar", color_mapper=color_mapper(shades, limits), title=title or None, **look)
+def _color_bar(key: Key, shades: list[str], limits: tuple[float, float]) -> Model:
+    look = {"width": 9, "padding": 4, "major_label_text_font_size": "10px", "visible": bool(key.limits)}
+    look |= {"title": key.title or None, "title_text_font_size": "10px", "title_text_font_style": "normal"}
+    return Model("ColorBar", color_mapper=color_mapper(shades, limits), **look)
 
 
 def _legend(entries: Colors, rows: int) -> tuple[Model, Model]:
     """Dots that lie nowhere, and a legend that takes its swatches from them."""
-    shown = list(entries)[: (3 if max(map(len, entries)) < 7 else 2) * rows]
+    shown = list(entries)[: (3 if max(map(len, entries), default=0) < 7 else 2) * rows]
     # Always as many swatches: Bokeh may paint a longer legend before its swatches arrive, and then stops.
     shades = [entries[name] for name in shown] + [GREY] * (3 * rows - len(shown))
     source = Model("ColumnDataSource", data={"x": np.full(len(shades), np.nan), "shade": shades})
@@ -159,4 +159,5 @@ def _legend(entries: Colors, rows: int) -> tuple[Model, Model]:
     title = f"{len(shown)} of {len(entries)}" if len(shown) < len(entries) else None
     look = {"location": "top", "border_line_color": None, "label_text_font_size": "11px"}
     sizes = {"label_height": 16, "glyph_height": 16, "spacing": 2, "padding": 0, "margin": 4}
-    return swatches, Model("Legend", items=items, nrows=min(rows, len(shown)), title=title, **look, **sizes)
+    content = {"items": items, "nrows": min(rows, len(shown)) or 1, "title": title, "visible": bool(items)}
+    return swatches, Model("Legend", **content, **look, **sizes)

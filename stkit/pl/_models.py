@@ -13,6 +13,7 @@ import bokeh.plotting
 import numpy as np
 from bokeh.core.property.vectorization import Field
 from bokeh.core.serialization import Serializable, Serializer
+from bokeh.core.types import ID
 
 
 class Model(Serializable):
@@ -24,7 +25,7 @@ class Model(Serializable):
         self.given: dict[str, Any] = {}  # what the real model was last given
 
     def to_serializable(self, serializer: Serializer) -> Any:
-        name = uuid4().hex
+        name = ID(uuid4().hex)
         serializer.add_ref(self, {"id": name})
         attributes = serializer.encode_struct(**self.properties)
         return {"type": "object", "name": self.kind, "id": name, "attributes": attributes}

@@ -121,7 +121,7 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Any:
         axes = _axes(page, 0.01, 0.01)
         axes.set_axis_off()
         return axes
-    layers = layers_of(panel)
+    layers = [layer for layer in layers_of(panel) if not isinstance(layer, hv.Dataset) or len(layer)]
     framed = next(
         (part for part in (panel, *layers) if hook_of(part, Guides)), panel
     )  # under a user's layers

@@ -93,6 +93,5 @@ def panels_of(figure: Any) -> tuple[list[Any], int]:
 
 
 def layers_of(panel: Any) -> list[Any]:
-    """A panel's layers that hold anything, from the lowest."""
-    layers = panel.values() if isinstance(panel, hv.Overlay) else [panel]
-    return [layer for layer in layers if not isinstance(layer, hv.Dataset) or len(layer)]
+    """A panel's layers, from the lowest."""
+    return panel.values() if isinstance(panel, hv.Overlay) else [panel]

@@ -123,7 +123,7 @@ def to_html(item: Any) -> str:
         return table(pd.DataFrame(item))
     if isinstance(item, hv.core.Dimensioned):
         if is_unchanged(item):
-            return text(Html(embed(Scene(item).root)), "plot", "div")
+            return text(Html(embed(Scene().grid(item))), "plot", "div")
         script, place = components(hv.render(item, backend="bokeh"))
         return text(Html(place + script), "plot", "div")
     # Browsers print a WebGL canvas blank, so a picture takes the place of the 3D stack.

@@ -11,7 +11,7 @@ import pytest
 from stkit import pl
 
 PLOT = "[...Bokeh.index.all_views()].find(view => view.model.type == 'Figure')"
-KEY = f"""{PLOT}.model.right.filter(part => part.visible).flatMap(part =>
+KEY = f"""{PLOT}?.model.right.filter(part => part.visible).flatMap(part =>
     part.type == 'Legend' ? part.items.map(item => item.label.value) : part.type == 'ColorBar' ? [part.title] : [])"""
 IMAGES = f"{PLOT}.model.renderers.map(layer => layer.data_source.data.dw?.[0]).filter(Boolean)"
 RANGE = f"[{PLOT}.model.x_range.start, {PLOT}.model.x_range.end]"
@@ -77,6 +77,37 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     choose(page, "band", list("01234"))
     assert page.evaluate(RANGE) == zoomed
     assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
+
+
+def test_a_live_figure_may_gain_images_panels_and_keys(block, show, tab):
+    photo = {"images": {"hires": np.ones((200, 200, 3))}, "scalefactors": {"tissue_hires_scalef": 1}}
+    block.uns["spatial"] = {"a": photo}
+    figures = {
+        "plain": pl.spatial(block, slices=["a"], image=False),
+        "image": pl.spatial(block, "domain", slices=["a"]),
+        "more": pl.spatial(block, "A", slices=["a", "d"]),
+        "labels": pl.spatial(block, "label", slices=["a", "d"]),
+        "violins": pl.violins(block, "A", split="slice"),
+    }
+
+    def build(choice):
+        live = pl.Live(figures["plain"], scroll=True)
+        pn.bind(lambda name: live.update(figures[name]), choice, watch=True)
+        return live
+
+    page = show(build, figures)
+    page.mouse.move(*tab.point("a", 0.5, 0.5))
+    page.mouse.wheel(0, -400)
+    page.wait_for_function(f"{RANGE}[1] < 90")
+    zoomed = page.evaluate(RANGE)
+    for name, titles in {"image": "a", "more": "ad", "labels": "ad"}.items():
+        with tab.redrawing():
+            page.locator("select").select_option(name)
+        assert tab.plots() == [[title, True] for title in titles]
+        assert page.evaluate(RANGE) == zoomed
+        assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)], rel=0.01)
+    assert page.get_by_text("_deep").is_visible()
+    choose(page, "violins", list("abcd"))
 
 
 def test_a_legend_stays_when_holoviews_updates_its_figure(series, show, tab):
