@@ -32,10 +32,10 @@ def build(
     """Run a template on the results in `folder`, and return the HTML file. If it fails, no file is touched.
 
     `template` is one of `templates()` or a notebook's path, and `parameters` are for its parameters cell. `name` is
-    the stem of the page and of the executed notebook. `kernel` is a `Kernel` on `folder` that was started early.
+    the stem of the page and of the executed notebook. `kernel` is a `Kernel` that was started early.
     """
     folder, path = io.results_file(folder).parent, find_template(template)
-    starting = nullcontext(kernel) if kernel else Kernel(folder, warm_up=path.parent == TEMPLATES)
+    starting = nullcontext(kernel) if kernel else Kernel(warm_up=path.parent == TEMPLATES)
     with starting as running, ThreadPoolExecutor(1) as thread:
         import papermill  # noqa: F401  # here, so that two threads do not import the same packages
 
@@ -88,6 +88,7 @@ def _read(template: Path) -> Any:
 def _execute(template: Path, parameters: dict[str, Any], folder: Path, kernel: Kernel) -> Any:
     import papermill
 
+    kernel.folder = folder
     replies = []  # papermill reads errors from a cell's outputs, and a failed magic has none
     try:
         return papermill.execute_notebook(

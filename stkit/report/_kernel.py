@@ -9,8 +9,6 @@ from typing import Any, Self
 from jupyter_client import AsyncKernelClient, KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
-from stkit.errors import InputError
-
 _LONGEST_SOCKET_FOLDER = 80
 # Imports make many objects and free none, so the collector is told to run less often.
 _WARM_UP = """
@@ -22,18 +20,18 @@ from stkit.pl import Pair, dotplot, sankey, stack, to_bytes
 
 
 class Kernel(KernelManager):
-    """A context with a kernel for one report on `folder`: this interpreter, whatever kernels are registered.
+    """A context with a kernel for one report: this interpreter, whatever kernels are registered.
 
     With `warm_up`, the kernel imports the plotting libraries at once, while the caller goes on with the analysis.
+    The template runs in `folder`, which need not exist until then.
     """
 
-    def __init__(self, folder: str | Path, *, warm_up: bool = True) -> None:
-        if not Path(folder).is_dir():
-            raise InputError(f"There is no folder {folder}. Name one that `stkit run` or `stkit demo` wrote.")
+    def __init__(self, folder: str | Path = ".", *, warm_up: bool = True) -> None:
         # Only an asynchronous client notices that a kernel has died.
         specs = KernelSpecManager(kernel_dirs=[])
         super().__init__(kernel_spec_manager=specs, client_factory=AsyncKernelClient)
-        self._folder, self._options = str(folder), ["--HistoryManager.enabled=False"]
+        self.folder = folder
+        self._options = ["--HistoryManager.enabled=False"]
         self._options += [f"--IPKernelApp.exec_lines=exec({_WARM_UP!r}, {{}})"] * warm_up
 
     def __enter__(self) -> Self:
@@ -41,7 +39,7 @@ class Kernel(KernelManager):
             private = cleanup.enter_context(TemporaryDirectory(prefix="stkit-"))
             if os.name == "posix" and len(private) < _LONGEST_SOCKET_FOLDER:
                 self.transport, self.ip = "ipc", f"{private}/kernel"
-            self.start_kernel(cwd=self._folder, extra_arguments=self._options)
+            self.start_kernel(cwd=private, extra_arguments=self._options)
             cleanup.callback(self.shutdown_kernel, now=True)
             self._cleanup = cleanup.pop_all()
         return self
@@ -50,7 +48,8 @@ class Kernel(KernelManager):
         self._cleanup.close()
 
     def client(self, **options: Any) -> Any:
-        """A client that is closed with the kernel, since papermill closes only those of its own kernels."""
+        """A client whose first request is to enter `folder`."""
         client = super().client(**options)
-        self._cleanup.callback(client.stop_channels)
+        self._cleanup.callback(client.stop_channels)  # papermill closes only the clients of its own kernels
+        client.execute(f"__import__('os').chdir({str(Path(self.folder).resolve())!r})", silent=True)
         return client

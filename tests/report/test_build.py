@@ -98,19 +98,19 @@ def test_notebooks_are_committed_without_outputs():
 
 def test_an_early_kernel_reads_results_that_were_written_after_it_started(folder, tmp_path):
     late, before = tmp_path / "late", psutil.Process().children()
-    late.mkdir()
     own = template(tmp_path / "pid.ipynb", "import os\nos.stat('results.h5ad')\nraise OSError(os.getpid())")
-    with report.Kernel(late) as kernel:
+    with report.Kernel() as kernel:
         (process,) = set(psutil.Process().children()) - set(before)
+        late.mkdir()
         shutil.copy(folder / "results.h5ad", late)
         with pytest.raises(InputError, match=f"OSError: {process.pid}"):
             report.build(late, template=own, kernel=kernel)
     assert not process.is_running()
 
 
-def test_a_failed_analysis_ends_its_early_kernel(tmp_path):
+def test_a_failed_analysis_ends_its_early_kernel():
     before = psutil.Process().children()
-    with pytest.raises(ZeroDivisionError), report.Kernel(tmp_path):
+    with pytest.raises(ZeroDivisionError), report.Kernel():
         _ = 1 / 0
     assert set(psutil.Process().children()) <= set(before)
 
