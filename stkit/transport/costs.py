@@ -39,15 +39,8 @@ class Cost:
 
         def fill(part: slice) -> None:
             left = np.ascontiguousarray(dense(self.left[rows[firsts[part]]]), dtype=np.float32)
-            _dots(
-                left,
-                right.indptr,
-                right.indices,
-                right.data,
-                bounds[part.start : part.stop + 1],
-                columns,
-                products,
-            )
+            pairs = bounds[part.start : part.stop + 1]
+            _dots(left, (right.indptr, right.indices, right.data), pairs, columns, products)
 
         spread(fill, blocks(len(firsts), _BLOCK_VALUES // right.shape[1] + 1))
         thin = np.einsum("ij,ij->i", self.thin_left[rows], self.thin_right[columns])
@@ -55,9 +48,8 @@ class Cost:
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Costs of every given row with every given column."""
-        costs = (
-            self.row[rows, None] + self.column[columns] - self.thin_left[rows] @ self.thin_right[columns].T
-        )
+        thin = self.thin_left[rows] @ self.thin_right[columns].T
+        costs = self.row[rows, None] + self.column[columns] - thin
         step = min(4 * _BLOCK_VALUES // self.right.shape[1] + 1, max(len(columns) // 2 + 1, 100))
 
         def subtract(across: slice) -> None:
@@ -77,15 +69,9 @@ class Cost:
 
 
 @jit(fastmath=True)
-def _dots(
-    left: np.ndarray,
-    starts: np.ndarray,
-    genes: np.ndarray,
-    values: np.ndarray,
-    bounds: np.ndarray,
-    columns: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def _dots(left: np.ndarray, right: tuple, bounds: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    """Products of each dense row with the CSR rows `columns[bounds[row]:bounds[row + 1]]`."""
+    starts, genes, values = right
     for row in range(len(left)):
         profile = left[row]
         for pair in range(bounds[row], bounds[row + 1]):

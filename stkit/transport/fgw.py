@@ -49,9 +49,7 @@ def solve(
     for number in range(max_rounds):
         if len(tiles) != 1:
             tiles = split(problem, plan, number)
-        profiles = (
-            start if start and not number else geometry.Anchors.of(plan, problem.a, problem.b, _ANCHORS)
-        )
+        profiles = (not number and start) or geometry.Anchors.of(plan, problem.a, problem.b, _ANCHORS)
         plan, value, gain = _round(tiles, plan, profiles)
         # Anchors and tiles are redrawn every round, which leaves a floor under the gain.
         stalled = stalled + 1 if value > best * (1 - tolerance) else 0
@@ -70,16 +68,15 @@ def _round(
     # A lone tile keeps its costs for the next round. One of many works on a copy, which frees them.
     solved = spread(lambda tile: (tile if len(tiles) == 1 else copy(tile)).improve(plan, profiles), tiles)
     rows, columns, flows, values, gains = zip(*solved, strict=True)
-    improved = sparse.csr_matrix(
-        (np.concatenate(flows), (np.concatenate(rows), np.concatenate(columns))), plan.shape
-    )
-    return improved, sum(values), sum(gains)
+    ends = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_matrix((np.concatenate(flows), ends), plan.shape), sum(values), sum(gains)
 
 
 def _first_plan(problem: Problem) -> sparse.csr_matrix:
     """A feasible plan that moves mass a short way: a coarser problem's, shared out among the spots."""
+    shape = len(problem.a), len(problem.b)
     if problem.is_small:
-        return sparse.csr_matrix((len(problem.a), len(problem.b)))
+        return sparse.csr_matrix(shape)
     labels_a, labels_b = (
         points.group(side, max(len(side) // _COARSENING, 200), rounds=1) for side in (problem.a, problem.b)
     )
@@ -91,9 +88,7 @@ def _first_plan(problem: Problem) -> sparse.csr_matrix:
     into_a = _share_out(entries.row, entries.data, labels_a, problem.supply)
     into_b = _share_out(entries.col, entries.data, labels_b, problem.demand)
     mass, (from_a, from_b) = _pair_off(into_a.data, into_b.data)
-    return sparse.csr_matrix(
-        (mass, (into_a.indices[from_a], into_b.indices[from_b])), (len(problem.a), len(problem.b))
-    )
+    return sparse.csr_matrix((mass, (into_a.indices[from_a], into_b.indices[from_b])), shape)
 
 
 def _share_out(
@@ -119,18 +114,9 @@ def solve_within(problem: Problem, plan: sparse.csr_matrix, **options: Any) -> S
     """Improve a plan while every spot keeps the mass that it has there; spots without any stay unmatched."""
     supply, demand = (np.asarray(plan.sum(axis=axis)).ravel() for axis in (1, 0))
     rows, columns = np.flatnonzero(supply), np.flatnonzero(demand)
-    inner = replace(
-        problem,
-        a=problem.a[rows],
-        b=problem.b[columns],
-        supply=supply[rows],
-        demand=demand[columns],
-        mass=supply.sum(),
-        spots=(rows, columns),
-    )
+    inner = replace(problem, a=problem.a[rows], b=problem.b[columns], spots=(rows, columns))
+    inner = replace(inner, supply=supply[rows], demand=demand[columns], mass=supply.sum())
     solution = solve(inner, plan=plan[rows][:, columns], **options)
     entries = solution.plan.tocoo()
-    return replace(
-        solution,
-        plan=sparse.csr_matrix((entries.data, (rows[entries.row], columns[entries.col])), plan.shape),
-    )
+    whole = sparse.csr_matrix((entries.data, (rows[entries.row], columns[entries.col])), plan.shape)
+    return replace(solution, plan=whole)

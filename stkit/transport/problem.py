@@ -47,11 +47,8 @@ class Problem:
     def cost_block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if not isinstance(self.cost, np.ndarray):
             return self.cost.block(*self._in_cost(rows, columns))
-        return (
-            self.cost
-            if self.cost.shape == (len(rows), len(columns))
-            else self.cost_on(*np.ix_(rows, columns))
-        )
+        is_whole = self.cost.shape == (len(rows), len(columns))
+        return self.cost if is_whole else self.cost_on(*np.ix_(rows, columns))
 
     def _in_cost(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows, columns) if self.spots is None else (self.spots[0][rows], self.spots[1][columns])
@@ -59,13 +56,9 @@ class Problem:
     @cached_property
     def is_local(self) -> bool:
         """Whether geometry outweighs expression beyond a few neighbours, so that far pairs need no pricing."""
-        if self.is_small:
-            return False
-        if self.known_local:
-            return True
-        sample = self.cost_block(
-            *(np.linspace(0, len(side) - 1, 48).astype(int) for side in (self.a, self.b))
-        )
+        if self.is_small or self.known_local:
+            return not self.is_small
+        sample = self.cost_block(*(np.linspace(0, len(xy) - 1, 48).astype(int) for xy in (self.a, self.b)))
         contrast = (sample - sample.mean(axis=0) - sample.mean(axis=1, keepdims=True)).std()
         return bool((1 - self.alpha) * contrast <= 8 * self.alpha * points.pitch(self.a) ** 2)
 
@@ -85,6 +78,5 @@ class Problem:
         else:
             cost = self.cost.pooled(mean_a, mean_b)
         supply, demand = np.bincount(labels_a, self.supply), np.bincount(labels_b, self.demand)
-        return Problem(
-            mean_a @ self.a, mean_b @ self.b, cost, supply, demand, self.alpha if expression else 1, self.mass
-        )
+        alpha = self.alpha if expression else 1
+        return Problem(mean_a @ self.a, mean_b @ self.b, cost, supply, demand, alpha, self.mass)

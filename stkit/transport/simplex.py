@@ -29,21 +29,23 @@ def transport(
     Returns the flows and the columns' dual prices. Raises `SolverError` unless that optimum was reached.
     """
     if not np.isfinite(costs).all():
-        raise SolverError(
-            "A transport cost is not finite. Check for extreme values in expression or positions."
-        )
+        raise SolverError("A transport cost is not finite. Look for extreme expression or positions.")
     n_rows, mass = len(supply), supply.sum()
     # Whole units of mass keep every pivot exact, so that ties cannot make the method cycle.
     unit = mass / 2**52
     balance = np.rint(np.concatenate([supply, -demand * (mass / demand.sum())]) / unit).astype(np.int64)
     balance[np.argmax(balance)] -= balance.sum()
-    tails, heads = rows.astype(np.int32), (columns + n_rows).astype(np.int32)
     costs = costs.astype(np.float64) - costs.min()
+    graph = (
+        rows.astype(np.int32),
+        (columns + n_rows).astype(np.int32),
+        costs,
+    )  # each arc's tail, head and cost
     penalty = (costs.max() + tolerance) * min(len(balance), 1000)
-    tree = _first_tree(tails, heads, costs, np.flatnonzero(guess), balance, penalty)
+    tree = _first_tree(graph, np.flatnonzero(guess), balance, penalty)
     _, arc, flow, _, potential = tree
     tolerance = max(tolerance, 1e-14 * penalty)
-    if not _pivot(tails, heads, costs, *tree, tolerance, _PIVOTS_PER_NODE * len(balance)):
+    if not _pivot(graph, tree, tolerance, _PIVOTS_PER_NODE * len(balance)):
         raise SolverError("The transport solver reached its limit of steps without an optimum.")
     real = arc >= 0
     if flow[~real].sum() * unit > 1e-9 * mass:
@@ -54,16 +56,9 @@ def transport(
 
 
 @jit()
-def _first_tree(
-    tails: np.ndarray,
-    heads: np.ndarray,
-    costs: np.ndarray,
-    guessed: np.ndarray,
-    balance: np.ndarray,
-    penalty: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _first_tree(graph: tuple, guessed: np.ndarray, balance: np.ndarray, penalty: float) -> tuple:
     """A strongly feasible spanning tree: guessed arcs where they can carry their subtree, else arcs to a root."""
-    root = len(balance)
+    (tails, heads, costs), root = graph, len(balance)
     # Leaves are peeled off the guess. The XOR of a node's arcs names the last one left.
     degree = np.zeros(root, np.int32)
     last_arc = np.zeros(root, np.int64)
@@ -73,9 +68,7 @@ def _first_tree(
             last_arc[node] ^= e
     parent = np.full(root + 1, root, np.int32)
     arc = np.full(root + 1, -1, np.int32)
-    net = np.zeros(root + 1, np.int64)
-    for node in range(root):
-        net[node] = balance[node]
+    net = np.append(balance, 0)
     peeled = np.empty(root, np.int32)
     n_peeled = 0
     for start in range(root):
@@ -92,43 +85,27 @@ def _first_tree(
                 peeled[n_peeled] = node
                 n_peeled += 1
             node = other
-    upward = np.empty(root + 1, np.bool_)
-    potential = np.zeros(root + 1)
-    for node in range(root):
-        upward[node] = net[node] >= 0
-        potential[node] = 0.0 if upward[node] else penalty
-        net[node] = abs(net[node])
-    for position in range(n_peeled - 1, -1, -1):
-        node = peeled[position]
+    upward = net >= 0
+    potential = np.where(upward, 0.0, penalty)
+    for node in peeled[:n_peeled][::-1]:
         potential[node] = potential[parent[node]] + (-costs[arc[node]] if upward[node] else costs[arc[node]])
-    return parent, arc, net, upward, potential
+    return parent, arc, np.abs(net), upward, potential
 
 
 @jit()
-def _pivot(
-    tails: np.ndarray,
-    heads: np.ndarray,
-    costs: np.ndarray,
-    parent: np.ndarray,
-    arc: np.ndarray,
-    flow: np.ndarray,
-    upward: np.ndarray,
-    potential: np.ndarray,
-    tolerance: float,
-    limit: int,
-) -> bool:
+def _pivot(graph: tuple, tree: tuple, tolerance: float, limit: int) -> bool:
     """Pivot in place until no arc improves the plan. Each node holds the arc to its parent."""
+    tails, heads, costs = graph
+    parent, arc, flow, upward, potential = tree
     root = len(parent) - 1
     # The tree in preorder: a subtree is `size` nodes along `after`, ending at `last`.
     size = np.ones(root + 1, np.int32)
     after = np.full(root + 1, root, np.int32)
     before = np.full(root + 1, root, np.int32)
-    last = np.empty(root + 1, np.int32)
+    last = np.arange(root + 1, dtype=np.int32)
     waiting = np.zeros(root + 1, np.int32)
     for node in range(root):
         waiting[parent[node]] += 1
-    for node in range(root + 1):
-        last[node] = node
     for start in range(root):
         node = start
         while node != root and waiting[node] == 0:

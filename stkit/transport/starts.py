@@ -1,5 +1,6 @@
 """F is not convex, so solve from several poses and keep the best."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -23,61 +24,77 @@ def solve_from_best(
 
     The first pose stands unless another lowers F by more than the share `hysteresis`.
     """
-
-    def solve(
-        within: Problem, pose: Transform, start: geometry.Profiles = geometry.by_pose, rounds: int = 60
-    ) -> fgw.Solution:
-        return fgw.solve(replace(within, b=pose.apply(within.b)), start, max_rounds=rounds)
-
-    def marks(
-        within: Problem, solutions: list[fgw.Solution], numbers: list[int], margin: float
-    ) -> np.ndarray:
-        values = [_objective(within, solution, mirror) for solution in solutions]
-        return np.array(values) * np.where(numbers, 1 + margin, 1)
-
     if problem.alpha == 0:
-        return solve(problem, poses[0])
+        return fgw.solve(_posed(problem, poses[0]))
     if problem.is_small:
-        problem = draft = replace(
+        problem = replace(
             problem, cost=problem.cost_block(np.arange(len(problem.a)), np.arange(len(problem.b)))
         )
-    else:
-        draft = _pooled(problem, _DRAFT)
-    poses = _distinct(
-        poses if problem.is_partial else poses + _outline_poses(_pooled(draft, _SKETCH), mirror)
-    )
-    starts: list[tuple[Transform, geometry.Profiles]] = [(pose, geometry.by_pose) for pose in poses]
-    if problem.is_small:
-        starts.append((poses[0], geometry.by_eccentricity))
-    drafts = spread(lambda start: solve(draft, *start, rounds=1), starts)
-    first_marks = marks(draft, drafts, list(range(len(starts))), hysteresis if problem.is_small else 0.03)
-    order = np.argsort(first_marks, kind="stable").tolist()
-    if problem.is_small:
-        finalists = [number for number in order[:2] if first_marks[number] <= 1.04 * abs(first_marks.min())]
-        finals = spread(
+        poses = _with_outline_poses(problem, poses, mirror)
+        starts = [*((pose, geometry.by_pose) for pose in poses), (poses[0], geometry.by_eccentricity)]
+        drafts = spread(lambda start: fgw.solve(_posed(problem, start[0]), start[1], max_rounds=1), starts)
+        values = _objectives(problem, dict(enumerate(drafts)), mirror, hysteresis)
+        best = sorted(values, key=values.__getitem__)[:2]
+        finalists = [number for number in best if values[number] <= 1.04 * abs(values[best[0]])]
+        solved = spread(
             lambda number: fgw.solve(problem, None, drafts[number].plan, tolerance=1e-3), finalists
         )
+        finals = dict(zip(finalists, solved, strict=True))
     else:  # pooling blurs F, so a rival must beat the first pose in full
-        finalists = sorted({0, order[0]})
-        finals = spread(lambda number: solve(problem, poses[number]), finalists)
-    return finals[0] if len(finals) == 1 else finals[np.argmin(marks(problem, finals, finalists, hysteresis))]
+        with ThreadPoolExecutor(1) as thread:
+            rival = thread.submit(_rival, problem, poses, mirror)
+            finals = {0: fgw.solve(_posed(problem, poses[0]))} | rival.result()
+    return finals[_best(problem, finals, mirror, hysteresis)]
 
 
-def _objective(problem: Problem, solution: fgw.Solution, mirror: bool | None) -> float:
-    """F, or infinity for a forbidden mirror image: F cannot tell one, so a descent may end there."""
-    entries = solution.plan.tocoo()
-    if (
-        mirror is not None
-        and procrustes(problem.b[entries.col], problem.a[entries.row], entries.data).mirrored != mirror
-    ):
-        return np.inf
-    return problem.objective(solution.plan)
+def _rival(problem: Problem, poses: list[Transform], mirror: bool | None) -> dict[int, fgw.Solution]:
+    """The solution from the pose that clearly does best on pooled spots, unless that is the first."""
+    draft = _pooled(problem, _DRAFT)
+    poses = _with_outline_poses(draft, poses, mirror)
+    drafts = {number: fgw.solve(_posed(draft, pose), max_rounds=1) for number, pose in enumerate(poses)}
+    best = _best(draft, drafts, mirror, 0.03)
+    return {best: fgw.solve(_posed(problem, poses[best]))} if best else {}
+
+
+def _posed(problem: Problem, pose: Transform) -> Problem:
+    return replace(problem, b=pose.apply(problem.b))
+
+
+def _best(problem: Problem, solutions: dict[int, fgw.Solution], mirror: bool | None, margin: float) -> int:
+    if len(solutions) == 1:
+        return min(solutions)
+    values = _objectives(problem, solutions, mirror, margin)
+    return min(values, key=values.__getitem__)
+
+
+def _objectives(
+    problem: Problem, solutions: dict[int, fgw.Solution], mirror: bool | None, margin: float
+) -> dict[int, float]:
+    """F by start, raised by the share `margin` for all but the first start.
+
+    It is infinite for a forbidden mirror image: F cannot tell one, so a descent may end there.
+    """
+    values = {}
+    for number, solution in solutions.items():
+        entries = solution.plan.tocoo()
+        fit = procrustes(problem.b[entries.col], problem.a[entries.row], entries.data)
+        value = problem.objective(solution.plan) if mirror in (None, fit.mirrored) else np.inf
+        values[number] = value * (1 + margin if number else 1)
+    return values
 
 
 def _pooled(problem: Problem, n_groups: int) -> Problem:
-    return problem.coarse(
-        *(points.group(side, n_groups, rounds=1) for side in (problem.a, problem.b)), expression=True
-    )
+    labels_a, labels_b = (points.group(side, n_groups, rounds=1) for side in (problem.a, problem.b))
+    return problem.coarse(labels_a, labels_b, expression=True)
+
+
+def _with_outline_poses(problem: Problem, poses: list[Transform], mirror: bool | None) -> list[Transform]:
+    """`poses` and, if all mass must move, those that fit the outlines; none within 8 degrees of an earlier one."""
+    kept: list[Transform] = []
+    for pose in poses + ([] if problem.is_partial else _outline_poses(_pooled(problem, _SKETCH), mirror)):
+        if all(pose.mirrored != other.mirrored or abs((pose @ other.inverse()).angle) > 8 for other in kept):
+            kept.append(pose)
+    return kept
 
 
 def _outline_poses(sketch: Problem, mirror: bool | None) -> list[Transform]:
@@ -95,18 +112,6 @@ def _outline_poses(sketch: Problem, mirror: bool | None) -> list[Transform]:
         values[number] = flows @ costs
     around = values.reshape(len(hands), _ANGLES)
     is_dip = ((around <= np.roll(around, 1, axis=1)) & (around <= np.roll(around, -1, axis=1))).ravel()
-    dips = [
-        index
-        for index in np.argsort(values, kind="stable")
-        if is_dip[index] and values[index] <= 1.5 * values.min()
-    ]
-    return [Transform.similarity(linears[index], middle_a - linears[index] @ middle_b) for index in dips[:3]]
-
-
-def _distinct(poses: list[Transform]) -> list[Transform]:
-    """Drop poses turned within 8 degrees of an earlier one."""
-    kept: list[Transform] = []
-    for pose in poses:
-        if all(pose.mirrored != other.mirrored or abs((pose @ other.inverse()).angle) > 8 for other in kept):
-            kept.append(pose)
-    return kept
+    dips = np.flatnonzero(is_dip & (values <= 1.5 * values.min()))
+    best = dips[np.argsort(values[dips], kind="stable")[:3]]
+    return [Transform.similarity(linears[index], middle_a - linears[index] @ middle_b) for index in best]

@@ -47,12 +47,9 @@ class Tile:
         self, problem: Problem, rows: np.ndarray, columns: np.ndarray, demand: np.ndarray, mass: float
     ) -> None:
         self.problem, self.rows, self.columns, self.mass = problem, rows, columns, mass
-        self.a, self.b, self.supply, self.demand = (
-            problem.a[rows],
-            problem.b[columns],
-            problem.supply[rows],
-            demand,
-        )
+        self.a, self.b = problem.a[rows], problem.b[columns]
+        self.supply, self.demand = problem.supply[rows], demand
+        self.shape = len(rows), len(columns)
         self.is_local, self.is_partial = problem.is_local, problem.is_partial
         self._known_arcs, self._known_costs = np.array([-1]), np.zeros(1)
 
@@ -61,25 +58,20 @@ class Tile:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float, float]:
         """The optimum's rows, columns and flows, its cost, and its gain on `plan`."""
         alpha, width = self.problem.alpha, len(self.columns)
-        mine = plan[self.rows]
+        held = plan[self.rows]
         held = sparse.csr_matrix(
-            (mine.data, np.searchsorted(self.columns, mine.indices), mine.indptr), (len(self.a), width)
+            (held.data, np.searchsorted(self.columns, held.indices), held.indptr), self.shape
         )
         old = _flat(held)
         in_a, in_b = profiles(self.a, self.b)
         if self.is_local:
             arcs = self._arcs_near(held)
-            costs = (1 - alpha) * self._expression(arcs) + alpha * geometry.gaps(
-                in_a, in_b, *np.divmod(arcs, width)
-            )
+            distortions = geometry.gaps(in_a, in_b, *np.divmod(arcs, width))
+            costs = (1 - alpha) * self._expression(arcs) + alpha * distortions
             before = costs[np.searchsorted(arcs, old)] @ held.data
             arcs, flows, value = self._solve(arcs, costs, old, 1e-4)[:3]
         else:
-            costs = (
-                self._all_expression + alpha * geometry.all_gaps(in_a, in_b)
-                if alpha
-                else self._all_expression
-            )
+            costs = self._all_expression + (alpha * geometry.all_gaps(in_a, in_b) if alpha else 0)
             before = costs.ravel()[old] @ held.data
             arcs, flows, value = self._solve_dense(costs, old)
         return self.rows[arcs // width], self.columns[arcs % width], flows, value, before - value
@@ -113,14 +105,11 @@ class Tile:
         self, arcs: np.ndarray, costs: np.ndarray, old: np.ndarray, precision: float
     ) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
         """The arcs that carry mass, their flows, the total cost and the columns' prices."""
-        supply, demand = self.supply, self.demand
-        n, m = len(supply), len(demand)
+        supply, demand, (n, m) = self.supply, self.demand, self.shape
         rows, columns = np.divmod(arcs, m)
         guess = np.zeros(len(arcs), dtype=bool)
         guess[np.searchsorted(arcs, old)] = True
-        tolerance = (
-            precision * float(np.abs(costs[guess]).mean() if len(old) else np.abs(costs.min())) + 1e-12
-        )
+        tolerance = precision * float(np.abs(costs[guess]).mean() if len(old) else abs(costs.min())) + 1e-12
         offered = costs
         if self.is_partial:  # one more row and column take what stays unmatched
             rows = np.concatenate([rows, np.arange(n), np.full(m, n)])
