@@ -9,6 +9,13 @@ from stkit._core.threads import blocks, one_blas_thread, spread
 _GROUP = 16
 
 
+def distance_factors(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two matrices whose product holds the squared distances from the rows of `a` to those of `b`."""
+    a, b = a - b.mean(axis=0), b - b.mean(axis=0)
+    left = np.column_stack([a, (a**2).sum(axis=1), np.ones(len(a), a.dtype)])
+    return left, np.vstack([-2 * b.T, np.ones(len(b), b.dtype), (b**2).sum(axis=1)])
+
+
 # scikit-learn's search takes 1.5 s to import, which is as long as a whole embedding.
 @one_blas_thread
 def most_alike(
@@ -19,19 +26,15 @@ def most_alike(
     k = min(k, len(points) - (queries is None))
     if k < 1 or not len(targets):
         return np.zeros((len(targets), max(k, 0))), np.zeros((len(targets), max(k, 0)), int)
-    centre = points.mean(axis=0)
-    points, targets = points - centre, targets - centre
-    half_norms = (points**2).sum(axis=1) / 2
+    left, right = distance_factors(targets, points)
 
     def search(part: slice) -> tuple[np.ndarray, np.ndarray]:
-        costs = targets[part] @ points.T
-        np.subtract(half_norms, costs, out=costs)
+        squares = left[part] @ right
         if queries is None:
-            np.fill_diagonal(costs[:, part], np.inf)
-        rows = _smallest(costs, k)
-        distances = np.linalg.norm(targets[part, None] - points[rows], axis=2)
-        order = np.argsort(distances)
-        return np.take_along_axis(distances, order, 1), np.take_along_axis(rows, order, 1)
+            np.fill_diagonal(squares[:, part], np.inf)
+        rows = _smallest(squares, k)
+        squares = np.take_along_axis(squares, rows, 1).clip(0)
+        return np.sqrt(np.sort(squares)), np.take_along_axis(rows, np.argsort(squares), 1)
 
     distances, rows = zip(*spread(search, blocks(len(targets), 1 + 2**20 // len(points))), strict=True)
     return np.vstack(distances), np.vstack(rows)
@@ -51,11 +54,29 @@ def _smallest(costs: np.ndarray, k: int) -> np.ndarray:
     )
 
 
+def mutual_neighbours(
+    a: np.ndarray, b: np.ndarray, k: int, rng: np.random.Generator | None = None
+) -> list[np.ndarray]:
+    """For `a`, then `b`: the rows that have mutual neighbours, above each one's nearest or, with `rng`, any of them."""
+    squares = np.matmul(*distance_factors(a, b))
+    k_a, k_b = min(k, len(b)) - 1, min(k, len(a)) - 1
+    reach_a, reach_b = np.partition(squares, k_a)[:, k_a], np.partition(squares, k_b, axis=0)[k_b]
+    mutual = np.flatnonzero((squares <= reach_a[:, None]) & (squares <= reach_b))
+    mutual = mutual[np.argsort(squares.flat[mutual])] if rng is None else rng.permutation(mutual)
+    pairs = np.array(np.divmod(mutual, len(b)))
+    return [ends[:, np.unique(ends[0], return_index=True)[1]] for ends in (pairs, pairs[::-1])]
+
+
 def links(neighbours: np.ndarray, weights: np.ndarray | float, n_columns: int) -> sparse.csr_matrix:
     """A table of neighbours, one row for each spot, as a sparse matrix."""
     n, k = neighbours.shape
     values = np.broadcast_to(np.float32(weights), (n, k)).flatten()
     return sparse.csr_matrix((values, neighbours.flatten(), np.arange(n + 1) * k), shape=(n, n_columns))
+
+
+def neighbourhood_means(xy: np.ndarray, slices: list[np.ndarray], size: int) -> sparse.csr_matrix:
+    """The matrix that averages each spot with its nearest in its slice, `size` spots in all."""
+    return links(np.c_[np.arange(len(xy)), spatial_neighbours(xy, slices, size - 1)], 1 / size, len(xy))
 
 
 def spatial_neighbours(xy: np.ndarray, slices: list[np.ndarray], k: int) -> np.ndarray:

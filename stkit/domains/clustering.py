@@ -7,6 +7,7 @@ from stkit._core.sampling import sample
 from stkit.embedding.graph import GRAPH_SPOTS, communities, fuzzy_graph, place
 
 _FITTED_SPOTS = 2000
+_RESTARTS = 16
 _RIDGE = 0.01  # on the covariance, as a share of the mean variance
 
 
@@ -16,16 +17,16 @@ def fit_mixture(
 ) -> tuple[np.ndarray, float]:
     """Labels under Gaussians with one shared covariance (mclust's EEE), and the fit's mean log-likelihood.
 
-    The fit runs k-means on a sample of `z`, and then `rounds` of EM.
+    `z` is dimensions × spots. The fit runs k-means on a sample, and then `rounds` of EM.
     """
-    points = z[sample(len(z), max(_FITTED_SPOTS, n_clusters), rng)]
-    centre = points.mean(axis=0)
-    points -= centre
-    columns, n = np.ascontiguousarray(points.T), len(points)
+    columns = z.take(sample(z.shape[1], max(_FITTED_SPOTS, n_clusters), rng), axis=1)
+    centre, n = columns.mean(axis=1), columns.shape[1]
+    columns -= centre[:, None]
+    points = columns.T.copy()
     means = points[sample(n, n_clusters, rng)]
     for _ in range(6):
-        nearest = (means @ columns - (means**2).sum(axis=1, keepdims=True) / 2).argmax(axis=0)
-        members = (nearest == np.arange(len(means))[:, None]).astype(z.dtype)
+        nearest = _best_rows(means @ columns - (means**2).sum(axis=1, keepdims=True) / 2)
+        members = (nearest == np.arange(len(means), dtype=nearest.dtype)[:, None]).astype(z.dtype)
         means = members @ points / (members.sum(axis=1, keepdims=True) + 1e-3)
     scatter = columns @ points / n
     scatter += (_RIDGE * scatter.diagonal().mean() + 1e-20) * np.eye(len(scatter))
@@ -42,15 +43,19 @@ def fit_mixture(
         members /= totals
     shared_terms = np.linalg.slogdet(covariance)[1] + np.linalg.solve(covariance, scatter).trace()
     likelihood = (top + np.log(totals)).mean() - shared_terms / 2
-    return (z @ slopes.T + (offsets.T - slopes @ centre)).argmax(axis=1), float(likelihood)
+    return _best_rows(slopes @ z + (offsets - slopes @ centre[:, None])), float(likelihood)
 
 
-def mixture_clusters(
-    z: np.ndarray, rng: np.random.Generator, n_clusters: int, restarts: int = 16
-) -> np.ndarray:
+def _best_rows(scores: np.ndarray) -> np.ndarray:
+    """`scores.argmax(axis=0)`, which is several times slower on a few long rows."""
+    numbers = np.arange(len(scores), dtype=np.min_scalar_type(len(scores)))
+    return ((scores == scores.max(axis=0)) * numbers[:, None]).max(axis=0)
+
+
+def mixture_clusters(z: np.ndarray, rng: np.random.Generator, n_clusters: int) -> np.ndarray:
     """Labels under the likeliest of several mixtures."""
-    z = (z - z.mean(axis=0)).astype(np.float32)
-    return max((fit_mixture(z, n_clusters, 60, rng) for _ in range(restarts)), key=lambda fit: fit[1])[0]
+    fits = (fit_mixture(z.T.copy(), n_clusters, 60, rng) for _ in range(_RESTARTS))
+    return max(fits, key=lambda fit: fit[1])[0]
 
 
 def graph_clusters(

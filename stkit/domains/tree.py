@@ -1,8 +1,6 @@
 """The tree of nested domains: its cuts, and each spot's confidence in any labelling."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -15,9 +13,7 @@ class Tree:
     pools: np.ndarray  # of each spot
     leaves: np.ndarray  # of each pool
     parents: np.ndarray  # of each leaf: the earlier one that it was split from
-    profiles: (
-        np.ndarray
-    )  # the product of two rows says how far those pools were clustered with the same others
+    profiles: np.ndarray  # of each pool; their product says how far two were clustered with the same others
     n_automatic: int
     is_spatial: bool  # False if neighbours are no more alike than by chance
 
@@ -36,27 +32,18 @@ class Tree:
         return by_size(domains[leaves])
 
     def confidence(self, labels: np.ndarray) -> np.ndarray:
-        """From 0 to 1, each spot's mean similarity to the spots of its own domain, less that to the next domain."""
+        """Each spot's silhouette width (Rousseeuw 1987) by the cosine distance of profiles, or 0 if negative."""
         labels = by_size(labels)
         if not labels.any():
             return np.ones(len(labels), np.float32)
         shares = (1 / np.bincount(labels)).astype(np.float32)[labels]
         means = sparse.csr_matrix((shares, (labels, self.pools)), (labels.max() + 1, len(self.leaves)))
-        similarity = self.profiles @ (means @ self.profiles).T
-        second = np.sort(similarity, axis=1)[:, -2]
-        return np.clip(similarity[self.pools, labels] - second[self.pools], 0, 1)
+        distances = 1 - self.profiles @ (means @ self.profiles).T
+        second = np.sort(distances, axis=1)[self.pools, 1] + 1e-6
+        return np.clip(1 - distances[self.pools, labels] / second, 0, 1)
 
 
 def by_size(labels: np.ndarray) -> np.ndarray:
     """Renumber whole-number labels from 0, from the commonest to the rarest."""
     labels = labels - labels.min(initial=0)
     return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
-
-
-def stored(record: Mapping[str, Any], obsm: Mapping[str, Any]) -> Tree | None:
-    """The tree in the record of some domains, or None if they have none."""
-    tree = record.get("tree")
-    if tree is None or tree["pools_key"] not in obsm:
-        return None
-    arrays = np.asarray(obsm[tree["pools_key"]])[:, 0], tree["leaves"], tree["parents"], tree["profiles"]
-    return Tree(*arrays, int(tree["n_automatic"]), bool(tree["is_spatial"]))

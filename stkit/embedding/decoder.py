@@ -45,8 +45,14 @@ def halves(
     counts: sparse.csr_matrix, rng: np.random.Generator
 ) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
     """Deal each count to one of two halves at random. A fraction goes to one half whole."""
-    fraction, whole = np.modf(counts.data)
-    first = rng.binomial(whole.astype(np.int64), 0.5).astype(np.float32)
+    whole = np.floor(counts.data)
+    fraction, many = counts.data - whole, np.flatnonzero(whole > 32)
+    # Counting random bits is ten times faster than rng.binomial.
+    bits = rng.integers(2**32, size=counts.nnz, dtype=np.uint32) >> (32 - whole.clip(max=32)).astype(
+        np.uint32
+    )
+    first = np.bitwise_count(bits).astype(np.float32)
+    first[many] = rng.binomial(whole[many].astype(np.int64), 0.5)
     if fraction.any():
         first += fraction * (rng.random(counts.nnz) < 0.5)
     parts = with_data(counts, first).copy(), with_data(counts, counts.data - first).copy()

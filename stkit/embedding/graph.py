@@ -1,4 +1,4 @@
-"""Spatial graphs, nearest neighbours and communities."""
+"""The alpha complex of each slice, the neighbour graph of an embedding, and their communities."""
 
 import random
 
@@ -76,26 +76,3 @@ def communities(
         return np.array(graph.community_leiden("modularity", n_iterations=2, **options).membership)
     finally:
         igraph.set_random_number_generator(random)
-
-
-def community_strength(adjacency: sparse.csr_matrix, community: np.ndarray) -> np.ndarray:
-    """For each spot, its community's term of the modularity: m_c / m − (D_c / 2m)²."""
-    start, end = (community[ends] for ends in adjacency.nonzero())
-    n, total = community.max() + 1, max(len(start), 1)
-    inside, degree = np.bincount(start[start == end], minlength=n), np.bincount(start, minlength=n)
-    return (inside / total - (degree / total) ** 2)[community]
-
-
-def mutual_neighbours(
-    a: np.ndarray, b: np.ndarray, k: int, rng: np.random.Generator | None = None
-) -> list[np.ndarray]:
-    """For `a`, then `b`: the rows that have mutual neighbours, above each one's nearest or, with `rng`, any of them."""
-    forward, backward = most_alike(b, k, a)[1], most_alike(a, k, b)[1]
-    found = []
-    for out, back in ((forward, backward), (backward, forward)):
-        own, chosen = np.arange(len(out)), np.zeros((len(out), len(back)), bool)
-        chosen[back, np.arange(len(back))[:, None]] = True
-        mutual = chosen[own[:, None], out]
-        partner = (mutual if rng is None else mutual * rng.random(mutual.shape)).argmax(axis=1)
-        found.append(np.stack([own, out[own, partner]])[:, mutual.any(axis=1)])
-    return found

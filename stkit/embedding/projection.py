@@ -3,52 +3,65 @@
 import numpy as np
 from scipy import sparse
 
-from stkit._core.neighbours import links, most_alike, spatial_graph
+from stkit._core.neighbours import most_alike, neighbourhood_means
 from stkit._core.pca import principal_axes
-from stkit._core.points import nearest
 from stkit._core.rows import log_normalize, row_sums, with_data
 from stkit._core.sampling import sample
-from stkit.embedding.inputs import match_batches
-from stkit.embedding.smoothing import centre_groups, neighbourhood_sizes, slice_numbers, smooth
+from stkit._core.sums import weighted_sums
+from stkit.embedding.batches import match_batches
+from stkit.embedding.labels import predict
+from stkit.embedding.smoothing import Pools, centre_groups, neighbourhood_sizes, pool, smooth
 
 _AXES, _OTHER_AXES = 40, 3
 _CONTEXT_SPOTS = 31  # averaged for a second view of each spot that shows what surrounds it
 _COMPOSITION = 0.03  # prior variance of a slice's mean for what it is made of, against that between spots
+_EXAMPLES = 6000
 _LANDMARKS = 1500
 _NEAREST = 30
 
 
 class Reference:
-    """The directions in gene space along which `targets`, such as an embedding and labels, vary in a reference.
+    """The directions in gene space along which an embedding `z` and some `values` vary between a reference's pools.
 
-    They span the covariance of standardised genes with the targets, as in partial least squares.
+    They span the covariance of standardised genes with both, as in partial least squares.
     """
 
     def __init__(
-        self, counts: sparse.csr_matrix, xy: np.ndarray, slices: list[np.ndarray], targets: np.ndarray
+        self, counts: sparse.csr_matrix, pools: Pools, z: np.ndarray, values: np.ndarray, averaged: bool
     ) -> None:
+        self.xy, self.values, self.averaged = pools.xy, values, averaged
+        targets = (z / max(np.sqrt(z.var(axis=0).sum()), 1e-20)).astype(np.float32)
+        if not averaged:  # the directions that tell labels apart are kept, however faint
+            targets = np.c_[targets, np.float32(5) * (values[:, None] == np.unique(values)[:100])]
         x, self.means, self.scales = _standardised(counts)
-        numbers = slice_numbers(slices)
-        within = centre_groups(targets, numbers)
+        within = centre_groups(targets, pools.slice_of)
         axes, sizes, _ = np.linalg.svd(x.T @ within, full_matrices=False)
         self.axes = axes[:, sizes >= 1e-4 * sizes[0]][:, :_AXES]
-        scores = _scores(x @ self.axes, xy, slices)
+        scores = _scores(x @ self.axes, pools)
         # Centring removed each slice's composition with its batch effect. The targets still hold the former.
         slopes = np.linalg.lstsq(within.T @ within, within.T @ scores, rcond=1e-4)[0]
         self.scores = scores + (targets - within - targets.mean(axis=0)) @ slopes
 
-    def place(
-        self, counts: sparse.csr_matrix, xy: np.ndarray, rows: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The reference's `rows` and one new slice's spots, matched in one space, and those spots' novelty."""
+    def label(self, counts: sparse.csr_matrix, pools: Pools, rng: np.random.Generator) -> np.ndarray:
+        """The value, the confidence and the novelty of each pool of one new slice, as three rows."""
         x, means, scales = _standardised(counts)
-        scores = _scores(x @ self.axes, xy, [np.arange(len(xy))])
         shift = (means * (self.scales.mean() / scales.mean()) - self.means) / self.scales
+        scores = _scores(x @ self.axes, pools)
         scores += np.tile(self._composition(shift), 2)
-        both, is_new = np.vstack([self.scores[rows], scores]), np.arange(len(rows) + len(xy)) >= len(rows)
+
+        known, unknown = np.flatnonzero(~np.isnan(self.values)), np.flatnonzero(np.isnan(self.values))
+        examples = known[sample(len(known), _EXAMPLES, rng)]
+        others = unknown[sample(len(unknown), _EXAMPLES * len(unknown) // len(self.values), rng)]
+        both = np.vstack([self.scores[np.r_[examples, others]], scores])
+        is_new = np.arange(len(both)) >= len(examples) + len(others)
         match_batches(both, is_new.astype(int), np.ones(len(both), bool), rng)
         old, new = both[~is_new], both[is_new]
-        return old, new, _novelty(old, new, _unexplained(x, self.axes, xy, rng), rng)
+        novelty = _novelty(old, new, _unexplained(x, self.axes, pools, rng), rng)
+
+        n = len(examples)
+        together = pool(np.r_[self.xy[examples], pools.xy], np.split(np.arange(n + len(new)), [n]))
+        values = np.r_[self.values[examples], np.full(len(new), np.nan)]
+        return np.vstack([predict(values, self.averaged, np.r_[old[:n], new], together)[:, n:], novelty])
 
     def _composition(self, shift: np.ndarray) -> np.ndarray:
         """The posterior mean of the part of a shift in gene means that lies along the axes.
@@ -74,22 +87,21 @@ def _standardised(counts: sparse.csr_matrix) -> tuple[sparse.csr_matrix, np.ndar
     return with_data(x, x.data / scales[x.indices]), means, scales
 
 
-def _scores(own: np.ndarray, xy: np.ndarray, slices: list[np.ndarray]) -> np.ndarray:
+def _scores(own: np.ndarray, pools: Pools) -> np.ndarray:
     """Centred scores, smoothed as far as each slice needs, beside the same smoothed more widely."""
-    graph, numbers = spatial_graph(xy, slices), slice_numbers(slices)
-    own = centre_groups(own, numbers)
-    local = smooth(own, graph, neighbourhood_sizes(own, graph, slices)[numbers])
-    return np.c_[local, smooth(local, graph, _CONTEXT_SPOTS)]
+    own = centre_groups(own, pools.slice_of)
+    local = smooth(own, pools.graph, neighbourhood_sizes(own, pools)[pools.slice_of])
+    return np.c_[local, smooth(local, pools.graph, _CONTEXT_SPOTS)]
 
 
 def _unexplained(
-    x: sparse.csr_matrix, axes: np.ndarray, xy: np.ndarray, rng: np.random.Generator
+    x: sparse.csr_matrix, axes: np.ndarray, pools: Pools, rng: np.random.Generator
 ) -> np.ndarray:
     """How much further than its slice's usual each spot lies off the `axes`, along the main spatial patterns."""
-    around = nearest(xy, xy[sample(len(xy), _LANDMARKS, rng)], 7)[1]
-    means = (links(around, 1 / around.shape[1], len(xy)) @ x).toarray()
+    around = neighbourhood_means(pools.xy, pools.slices, 7)
+    means = weighted_sums(around[sample(len(pools.xy), _LANDMARKS, rng)], x)
     others = principal_axes(means - means @ axes @ axes.T, None, _OTHER_AXES, rng)
-    scores = _scores(x @ others, xy, [np.arange(len(xy))])
+    scores = _scores(x @ others, pools)
     squares = ((scores - np.median(scores, axis=0)) ** 2).sum(axis=1)
     return np.sqrt(np.maximum(squares - 3 * np.median(squares), 0))  # noise seldom exceeds three medians
 

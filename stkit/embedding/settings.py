@@ -69,6 +69,11 @@ class Settings:
             if not valid:
                 raise InputError(f"The embedding option {name} is {value!r}. It must be {wanted}.")
 
+    @property
+    def needs_network(self) -> bool:
+        """False if the network would take no steps, and so return its inputs."""
+        return bool(self.steps or self.width or self.inputs == "genes" or not self.shortcut)
+
     def changed(self, changes: dict[str, Any]) -> "Settings":
         """These settings with `changes`. An option of the network asks for it to be trained."""
         if not self.steps and changes.keys() - _OF_INPUTS:

@@ -1,12 +1,15 @@
 """The spatial scale of the data: pooling of fine bins, a test for spatial structure, and smoothing."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
-from stkit._core.points import averager, pitch
-from stkit._core.rows import row_sums, scale_rows
+from stkit._core.neighbours import links, spatial_graph
+from stkit._core.points import averager, pitch, squares
+from stkit._core.rows import mix_rows, row_sums, scale_rows
 
 _POOLED_SPOTS = 12_000  # about what pooling leaves of a slice
 _FALSE_ALARMS = 1e-3  # chance that spots in random places pass for spatial structure
@@ -25,12 +28,45 @@ def slice_numbers(slices: list[np.ndarray]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pools:
-    """The spots of large slices gathered into squares. In other slices, each spot is its own pool."""
+    """The spots of large slices gathered into squares. In other slices, each spot is its own pool.
+
+    Pools are numbered slice by slice.
+    """
 
     of_spot: np.ndarray
-    first_spots: np.ndarray  # one spot of each pool
     xy: np.ndarray
     slices: list[np.ndarray]
+
+    @cached_property
+    def slice_of(self) -> np.ndarray:
+        return slice_numbers(self.slices)
+
+    @cached_property
+    def graph(self) -> sparse.csr_matrix:
+        return spatial_graph(self.xy, self.slices)
+
+    @cached_property
+    def members(self) -> sparse.csr_matrix:
+        """Pools × spots, with a one for each spot."""
+        return links(self.of_spot[:, None], 1, len(self.xy)).T.tocsr()
+
+    def first(self, values: Any) -> Any:
+        """The row of each pool's first spot."""
+        return values[self.members.indices[self.members.indptr[:-1]]]
+
+    def sum(self, counts: sparse.csr_matrix) -> sparse.csr_matrix:
+        return self.first(counts) if len(self.xy) == len(self.of_spot) else mix_rows(self.members, counts)
+
+    def mean(self, values: Any) -> Any:
+        return row_shares(self.members) @ values
+
+    def between(self, plans: sparse.csr_matrix) -> sparse.csr_matrix:
+        """The mass that `plans` move from pool to pool."""
+        return self.members @ (plans @ self.members.T)
+
+    def only(self, rows: np.ndarray) -> "Pools":
+        """Some pools, as a slice of their own."""
+        return Pools(np.arange(len(rows)), self.xy[rows], [np.arange(len(rows))])
 
 
 def pool(xy: np.ndarray, slices: list[np.ndarray]) -> Pools:
@@ -39,14 +75,20 @@ def pool(xy: np.ndarray, slices: list[np.ndarray]) -> Pools:
     for rows in slices:
         numbers = np.arange(len(rows))
         if len(rows) >= 2 * _POOLED_SPOTS and np.ptp(xy[rows], axis=0).all():
-            side = pitch(xy[rows]) * np.sqrt(len(rows) / _POOLED_SPOTS)
-            column, row = ((xy[rows] - xy[rows].min(axis=0)) / side).astype(np.int64).T
-            numbers = np.unique(column * (row.max() + 1) + row, return_inverse=True)[1]
+            numbers = squares(xy[rows], pitch(xy[rows]) * np.sqrt(len(rows) / _POOLED_SPOTS))
         of_spot[rows] = ends[-1] + numbers
         ends.append(ends[-1] + numbers.max() + 1)
-    first_spots = np.empty(ends[-1], int)
-    first_spots[of_spot[::-1]] = np.arange(len(xy))[::-1]
-    return Pools(of_spot, first_spots, averager(of_spot) @ xy, np.split(np.arange(ends[-1]), ends[1:-1]))
+    return Pools(of_spot, averager(of_spot) @ xy, np.split(np.arange(ends[-1]), ends[1:-1]))
+
+
+def row_shares(weights: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Each row over its sum. Empty rows stay empty."""
+    return scale_rows(weights, 1 / np.maximum(row_sums(weights), 1e-30))
+
+
+def random_walk(graph: sparse.csr_matrix) -> sparse.csr_matrix:
+    """The matrix that averages each spot with its neighbours."""
+    return row_shares(graph + sparse.identity(graph.shape[0], np.float32, "csr"))
 
 
 def centre_groups(x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -65,16 +107,16 @@ def is_spatial(x: np.ndarray, graph: sparse.csr_matrix, n_tests: int) -> bool:
     return bool((sums > -special.ndtri(_FALSE_ALARMS / n_tests) * norms).any())
 
 
-def neighbourhood_sizes(x: np.ndarray, graph: sparse.csr_matrix, slices: list[np.ndarray]) -> np.ndarray:
+def neighbourhood_sizes(x: np.ndarray, pools: Pools) -> np.ndarray:
     """How many spots each slice should average, from its variogram's nugget (noise) and partial sill (signal).
 
     The noise left falls as 1 / size, and the share of spots that a border blurs grows as size / spots. Their sum
     is least at size ∝ √(spots × noise / signal), which is the same area however finely the tissue is binned.
     """
-    numbers = slice_numbers(slices)
+    numbers, graph = pools.slice_of, pools.graph
     means, x = averager(numbers), centre_groups(x, numbers)
     if not is_spatial(x, graph, x.shape[1]):  # smoothing would make regions out of noise
-        return np.ones(len(slices))
+        return np.ones(len(pools.slices))
     degrees, returns = row_sums(graph)[:, None], row_sums(graph, graph.data**2)[:, None]
     around, variance = graph @ x, means @ x**2
     one_step = means @ (x * around) / (means @ degrees + 1e-9)
@@ -95,9 +137,7 @@ def smooth(
 
     A step averages a spot with its neighbours, in proportion to their `weights`. The last step may be partial.
     """
-    steps = np.broadcast_to((sizes - 1) / _SPOTS_A_STEP, len(x))
-    walk = graph + sparse.identity(len(x), np.float32, "csr")
-    walk = scale_rows(walk, 1 / row_sums(walk))
+    steps, walk = np.broadcast_to((sizes - 1) / _SPOTS_A_STEP, len(x)), random_walk(graph)
     sums = np.c_[x, np.ones(len(x), np.float32)] * np.reshape(weights, (-1, 1)).astype(np.float32)
     for done in range(int(np.ceil(steps.max()))):
         share = np.clip(steps - done, 0, 1).astype(np.float32)

@@ -3,23 +3,25 @@
 from copy import deepcopy
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch.nn import functional
-from tqdm.auto import tqdm
 
+from stkit._core.neighbours import mutual_neighbours
 from stkit._core.points import spatial_order
+from stkit._core.progress import progress
 from stkit._core.sampling import sample
 from stkit._core.threads import blocks, one_torch_thread
 from stkit.domains.clustering import graph_clusters
 from stkit.embedding import losses
 from stkit.embedding.encoder import Batch, Network
-from stkit.embedding.encoding import Embedding
-from stkit.embedding.graph import alpha_graph, communities, mutual_neighbours
-from stkit.embedding.inputs import Inputs, slice_numbers
+from stkit.embedding.graph import alpha_graph, communities
+from stkit.embedding.inputs import Inputs
 from stkit.embedding.settings import Settings
+from stkit.embedding.smoothing import Pools
 from stkit.embedding.views import Views, community_views, uniform_views
 from stkit.errors import InputError, SolverError
 
@@ -41,62 +43,63 @@ def choose_device(name: str) -> str:
 
 
 @one_torch_thread()
-def train(inputs: Inputs, settings: Settings, rng: np.random.Generator, device: str) -> Embedding:
-    """Find communities, with the first stage if asked, and train the encoder on views that respect them."""
-    graph = alpha_graph(inputs.xy, inputs.slices)
-    views = uniform_views(graph, len(inputs.slices), inputs.features.shape[1])
+def train(
+    inputs: Inputs, pools: Pools, settings: Settings, rng: np.random.Generator, device: str
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Find communities, with the first stage if asked, and train the encoder on views that respect them.
+
+    Returns the embedding, and a record of the mean `loss` of each 25 steps, the `steps` taken and the `device`.
+    """
+    device, graph = choose_device(device), alpha_graph(pools.xy, pools.slices)
+    views, points = uniform_views(graph, len(pools.slices), inputs.features.shape[1]), inputs.guide
+    if settings.communities == "embedding":
+        weights: dict[str, Any] = {"contrastive_weight": 1, "spatial_weight": 0, "triplet_weight": 0}
+        first_stage = replace(settings, steps=settings.first_stage_steps, **weights)
+        points = _Trainer(inputs, pools, views, first_stage, rng, device).run()[0]
+    if settings.communities == "spatial":
+        found = [communities(graph[rows][:, rows], rng) for rows in pools.slices]
+    elif settings.communities != "none":
+        found = [graph_clusters(points[rows], rng, k=10) for rows in pools.slices]
     if settings.communities != "none":
-        points = inputs.guide
-        if settings.communities == "embedding":
-            plain = replace(
-                settings,
-                contrastive_weight=1,
-                spatial_weight=0,
-                triplet_weight=0,
-                steps=settings.first_stage_steps,
-            )
-            points = _Trainer(inputs, views, plain, rng, device).run().z
-        community = np.zeros(len(inputs.xy), int)
-        for rows in inputs.slices:
-            community[rows] = (
-                communities(graph[rows][:, rows], rng)
-                if settings.communities == "spatial"
-                else graph_clusters(points[rows], rng, k=10)
-            )
-        views = community_views(inputs.features, graph, inputs.slices, community)
-    return _Trainer(inputs, views, settings, rng, device).run()
+        views = community_views(inputs.features, graph, pools.slices, np.concatenate(found))
+    return _Trainer(inputs, pools, views, settings, rng, device).run()
 
 
 class _Trainer:
     def __init__(
-        self, inputs: Inputs, views: Views, settings: Settings, rng: np.random.Generator, device: str
+        self,
+        inputs: Inputs,
+        pools: Pools,
+        views: Views,
+        settings: Settings,
+        rng: np.random.Generator,
+        device: str,
     ) -> None:
-        self.inputs, self.views, self.settings, self.rng, self.device = inputs, views, settings, rng, device
-        self.graph = views.keeping + sparse.identity(len(inputs.xy), np.float32, "csr")
+        self.inputs, self.pools, self.views, self.settings = inputs, pools, views, settings
+        self.rng, self.device = rng, device
+        self.graph = views.keeping + sparse.identity(len(pools.xy), np.float32, "csr")
         # Faint components are reconstructed as faithfully as strong ones.
-        self.spread = self.tensor(inputs.guide.std(axis=0) + 1e-3) if settings.inputs == "components" else 1
-        self.pools = [rows[inputs.usable[rows]] for rows in inputs.slices]
-        self.slice_of = slice_numbers(inputs.slices)
+        self.scale = self.tensor(inputs.guide.std(axis=0) + 1e-3) if settings.inputs == "components" else 1
+        self.usable = [rows[inputs.usable[rows]] for rows in pools.slices]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
             self.network = Network(inputs.features.shape[1], settings).to(device)
 
-    def run(self) -> Embedding:
+    def run(self) -> tuple[np.ndarray, dict[str, Any]]:
         settings, network = self.settings, self.network
         optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
         history: list[float] = []
         means: list[float] = []
         best, best_step = deepcopy(network), 0
-        for step in tqdm(range(settings.steps), "Training", disable=None, leave=False):
+        for step in progress("Training", range(settings.steps)):
             if step % _REMATCH == 0:
                 triplets = self.triplets(best if step else None)
             if settings.anneal:
                 remaining = 1 - step / settings.steps
                 optimiser.param_groups[0]["lr"] = settings.learning_rate * min(1, 2 * remaining)
             optimiser.zero_grad()
-            loss = self.loss(
-                step, triplets[:, sample(triplets.shape[1], 1 + settings.batch_size // 4, self.rng)]
-            )
+            drawn = sample(triplets.shape[1], 1 + settings.batch_size // 4, self.rng)
+            loss = self.loss(step, triplets[:, drawn])
             loss.backward()
             optimiser.step()
             history.append(loss.item())
@@ -108,10 +111,9 @@ class _Trainer:
                     best, best_step = deepcopy(network), step
                 elif step > settings.min_steps and step - best_step > settings.patience:
                     break
-        order = np.concatenate([rows[spatial_order(self.inputs.xy[rows])] for rows in self.inputs.slices])
-        return Embedding(
-            self.encode(best, order)[np.argsort(order)], np.array(means), len(history), self.device
-        )
+        order = np.concatenate([rows[spatial_order(self.pools.xy[rows])] for rows in self.pools.slices])
+        record = {"loss": np.array(means), "steps": len(history), "device": self.device}
+        return self.encode(best, order)[np.argsort(order)], record
 
     def batch(self, spots: np.ndarray) -> Batch:
         return Batch(spots, self.inputs.features, self.graph, self.device)
@@ -127,10 +129,10 @@ class _Trainer:
     def triplets(self, network: Network | None) -> np.ndarray:
         """Anchors, their mutual neighbours in other slices and negatives from their own, as three rows."""
         found = [np.zeros((3, 0), int)]
-        pairs = list(combinations(range(len(self.pools)), 2)) if self.settings.triplet_weight else []
+        pairs = list(combinations(range(len(self.usable)), 2)) if self.settings.triplet_weight else []
         if not pairs:
             return found[0]
-        drawn = [pool[sample(len(pool), self.settings.match_spots, self.rng)] for pool in self.pools]
+        drawn = [rows[sample(len(rows), self.settings.match_spots, self.rng)] for rows in self.usable]
         points = [self.encode(network, rows) if network else self.inputs.guide[rows] for rows in drawn]
         for number in sample(len(pairs), _PARTNER_SLICES * len(drawn), self.rng):
             a, b = pairs[number]
@@ -142,14 +144,14 @@ class _Trainer:
 
     def loss(self, step: int, triplets: np.ndarray) -> torch.Tensor:
         settings, rng, network, views = self.settings, self.rng, self.network, self.views
-        pools = [self.pools[number] for number in sample(len(self.pools), _SLICES_A_STEP, rng)]
-        groups = [pool[sample(len(pool), max(settings.batch_size // len(pools), 2), rng)] for pool in pools]
+        slices = [self.usable[number] for number in sample(len(self.usable), _SLICES_A_STEP, rng)]
+        groups = [rows[sample(len(rows), max(settings.batch_size // len(slices), 2), rng)] for rows in slices]
         spots, sizes = np.concatenate(groups), [len(group) for group in groups]
         batch, projected = self.batch(spots), []
         for mask_rate, drop_rate in zip(settings.mask_rates, settings.drop_rates, strict=True):
             mask = self.tensor(rng.random(views.masking.shape) >= mask_rate * views.masking)
             kept = rng.random(len(batch.keeping), np.float32) < (1 - drop_rate) * batch.keeping
-            view = network(batch, mask[self.slice_of[batch.nodes[: batch.sizes[1]]]], kept)
+            view = network(batch, mask[self.pools.slice_of[batch.nodes[: batch.sizes[1]]]], kept)
             projected.append(network.head(view).split(sizes))
         clean, gamma = network(batch), np.clip((step - _RAMP_START) / _RAMP_STEPS, 0, 1)
         loss = self.tensor(np.zeros(()))
@@ -157,7 +159,7 @@ class _Trainer:
             bonus = self.tensor(gamma * views.strength[group])
             loss = loss + settings.contrastive_weight * losses.info_nce(p, q, bonus, settings.temperature)
             if settings.spatial_weight:
-                xy = self.tensor(self.inputs.xy[group] - self.inputs.xy[group[0]])
+                xy = self.tensor(self.pools.xy[group] - self.pools.xy[group[0]])
                 spatial = losses.spatial_constraint(z, xy if settings.spatial_distances else None)
                 loss = loss + settings.spatial_weight * spatial
         loss = loss / (1 if settings.sum_slices else len(groups))
@@ -166,6 +168,6 @@ class _Trainer:
             hinge = functional.triplet_margin_loss(anchor, positive, negative, settings.margin)
             loss = loss + settings.triplet_weight * hinge
         if settings.reconstruction_weight:
-            error = functional.mse_loss(network.read_out(clean), batch.x[batch.order] / self.spread)
+            error = functional.mse_loss(network.read_out(clean), batch.x[batch.order] / self.scale)
             loss = loss + settings.reconstruction_weight * error
         return loss

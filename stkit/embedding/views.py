@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from stkit.embedding.graph import community_strength
-
 
 @dataclass(frozen=True)
 class Views:
@@ -22,6 +20,14 @@ def _relative(scores: np.ndarray) -> np.ndarray:
     if not scores.size or np.ptp(scores) < 1e-12:
         return np.ones_like(scores)
     return (scores - scores.min()) / (scores - scores.min()).mean()
+
+
+def _community_strength(adjacency: sparse.csr_matrix, community: np.ndarray) -> np.ndarray:
+    """For each spot, its community's term of the modularity: m_c / m − (D_c / 2m)²."""
+    start, end = (community[ends] for ends in adjacency.nonzero())
+    n, total = community.max() + 1, max(len(start), 1)
+    inside, degree = np.bincount(start[start == end], minlength=n), np.bincount(start, minlength=n)
+    return (inside / total - (degree / total) ** 2)[community]
 
 
 def uniform_views(graph: sparse.csr_matrix, n_slices: int, n_features: int) -> Views:
@@ -40,7 +46,7 @@ def community_views(
     strength, entries = views.strength, graph.copy()
     entries.data = np.arange(graph.nnz)
     for number, rows in enumerate(slices):
-        strength[rows] = community_strength(graph[rows][:, rows], community[rows])
+        strength[rows] = _community_strength(graph[rows][:, rows], community[rows])
         votes = abs(features[rows]).T @ strength[rows]
         if (votes > 0).any():
             views.masking[number] = _relative(-np.log(np.where(votes > 0, votes, votes.max())))

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse, special
 from scipy.sparse.csgraph import connected_components
 
-from stkit._core.neighbours import most_alike
+from stkit._core.neighbours import distance_factors, most_alike
 from stkit._core.threads import blocks, one_blas_thread
 
 # Silhouettes, ARI and NMI are computed here because scikit-learn takes 1.5 s to import, ten times their cost.
@@ -49,15 +49,13 @@ def _silhouettes(z: np.ndarray, groups: np.ndarray) -> np.ndarray | None:
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if not 1 < len(sizes) < len(z):
         return None
-    z, members = z - z.mean(axis=0), np.equal.outer(groups, np.arange(len(sizes)))
-    norms, sums = (z**2).sum(axis=1), np.empty(members.shape)
+    members, (left, right) = np.equal.outer(groups, np.arange(len(sizes))), distance_factors(z, z)
+    sums = np.empty(members.shape)
     for part in blocks(len(z), 128):
-        squares = (-2 * z[part]) @ z.T + norms + norms[part, None]
+        squares = left[part] @ right
         sums[part] = np.sqrt(np.abs(squares, out=squares), out=squares) @ members.astype(z.dtype)
-    own, other = (
-        sums[members] / np.maximum(sizes[groups] - 1, 1),
-        np.where(members, np.inf, sums / sizes).min(axis=1),
-    )
+    own = sums[members] / np.maximum(sizes[groups] - 1, 1)
+    other = np.where(members, np.inf, sums / sizes).min(axis=1)
     return (sizes[groups] > 1) * (other - own) / np.maximum(np.maximum(own, other), 1e-30)
 
 
@@ -111,6 +109,13 @@ def integration_scores(z: np.ndarray, batch: np.ndarray, labels: np.ndarray) -> 
     return scores
 
 
+def contingency(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """How many spots have each pair of codes. Spots with a negative code are left out."""
+    known = (first >= 0) & (second >= 0)
+    shape = int(first.max(initial=0)) + 1, int(second.max(initial=0)) + 1
+    return sparse.coo_matrix((np.ones(known.sum(), int), (first[known], second[known])), shape).toarray()
+
+
 def agreement(labels: np.ndarray, clusters: np.ndarray) -> dict[str, float]:
     """ARI and NMI, pooled over the spots where neither is negative."""
     known = (labels >= 0) & (clusters >= 0)
@@ -131,10 +136,7 @@ def agreement(labels: np.ndarray, clusters: np.ndarray) -> dict[str, float]:
 def paga_connectivity(neighbours: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Links between each two groups over those expected at random, capped at 1 (Wolf et al. 2019)."""
     sizes, k = np.bincount(groups), neighbours.shape[1]
-    pairs = groups[:, None] * len(sizes) + groups[neighbours]
-    found = np.bincount(pairs.ravel(), minlength=len(sizes) ** 2).reshape(len(sizes), -1)
-    connectivity = np.minimum(
+    found = contingency(groups.repeat(k), groups[neighbours].ravel())
+    return np.minimum(
         (found + found.T) * (len(groups) - 1) / np.maximum(2 * k * np.outer(sizes, sizes), 1), 1
     )
-    np.fill_diagonal(connectivity, 0)
-    return connectivity

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 from scipy.linalg import null_space
 from scipy.spatial.distance import cdist
-from tqdm.auto import tqdm
 
+from stkit._core.progress import progress
 from stkit._core.threads import one_blas_thread, spread
 
 _LENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6)  # of a pattern, in the units of a block's positions
@@ -66,7 +66,7 @@ def _test(blocks: Sequence[Block], kernel: Kernel) -> tuple[np.ndarray, np.ndarr
         return squares, present.sum(axis=1)[panel], np.log(np.where(present, strengths, 1)).sum(axis=1)[panel]
 
     fits = []
-    for length in tqdm(_LENGTHS, "Trends", delay=1, leave=False, disable=None):
+    for length in progress("Trends", _LENGTHS):
         parts = zip(*(_decorrelate(each, kernel, length) for each in blocks), strict=True)
         spectrum, basis, rates = (np.concatenate(part) for part in parts)
         variances = 1 + _RATIOS[:, None] * spectrum

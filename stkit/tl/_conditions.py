@@ -10,7 +10,7 @@ from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust
 from stkit.metrics.replicates import count_test, share_test
-from stkit.tl._groups import groups_of, members, pool
+from stkit.tl._groups import groups_of, label_sums, members, one_group
 from stkit.tl._testable import refuse_fitted
 
 _LEAST_SPOTS = 10  # of a group in a donor, for that donor to count
@@ -52,12 +52,12 @@ def compare_conditions(
     that one side lacks has one row, with an empty `gene`.
     """
     reference, others = _conditions(adata, condition_key, reference, slice_key)
-    spots = _spots(adata, groupby, condition_key, slice_key)
+    spots = _spots(adata, groupby, condition_key)
     counts = pp.counts(adata, layer=layer, slice_key=slice_key)
     refuse_fitted(adata, counts)
     panels, spots["panel"] = _access.panels(adata)
     alike = spots.groupby(list(spots), observed=True, dropna=False)
-    sums = pool(counts, np.arange(adata.n_obs), alike.ngroup().to_numpy())
+    sums = label_sums(counts, np.arange(adata.n_obs), alike.ngroup().to_numpy())
     parts = alike.size().reset_index(name="spots")
 
     tables = []
@@ -99,11 +99,7 @@ def _compare_genes(
 
 
 def composition(
-    adata: AnnData,
-    groupby: str = keys.DOMAIN,
-    *,
-    condition_key: str = keys.CONDITION,
-    slice_key: str = keys.SLICE,
+    adata: AnnData, groupby: str = keys.DOMAIN, *, condition_key: str = keys.CONDITION
 ) -> pd.DataFrame:
     """Each group's share of each donor's labelled spots.
 
@@ -111,7 +107,7 @@ def composition(
     -------
     One row for each `donor`, `condition` and `group`, with its number of `spots` and their `share`.
     """
-    spots = _spots(adata, groupby, condition_key, slice_key).dropna()
+    spots = _spots(adata, groupby, condition_key).dropna()
     table = spots.groupby(["condition", "donor", "group"], observed=True).size().unstack(fill_value=0)
     table = table.stack(future_stack=True).reset_index(name="spots")
     totals = table.groupby(["condition", "donor"], observed=True)["spots"].transform("sum")
@@ -137,7 +133,7 @@ def compare_composition(
     `p_value`, `p_adjusted`, the donors on each side (`n_condition`, `n_reference`) and `note`.
     """
     reference, others = _conditions(adata, condition_key, reference, slice_key)
-    shares = composition(adata, groupby, condition_key=condition_key, slice_key=slice_key)
+    shares = composition(adata, groupby, condition_key=condition_key)
     spots = shares.pivot_table("spots", ["condition", "donor"], "group", aggfunc="sum", observed=True)
     spots.columns, labelled = spots.columns.astype(str), set(shares["condition"])
     tables = []
@@ -169,16 +165,15 @@ def _conditions(adata: AnnData, key: str, reference: str | None, slice_key: str)
     return names.pop(first), names
 
 
-def _spots(adata: AnnData, groupby: str | None, condition_key: str, slice_key: str) -> pd.DataFrame:
+def _spots(adata: AnnData, groupby: str | None, condition_key: str) -> pd.DataFrame:
     """Each spot's group, condition and donor, as categories of text."""
-    everything = pd.Categorical.from_codes(np.zeros(adata.n_obs, int), ["all"])
-    return pd.DataFrame(
-        {
-            "group": (everything if groupby is None else groups_of(adata, groupby)).rename_categories(str),
-            "condition": groups_of(adata, condition_key).rename_categories(str),
-            "donor": pd.Categorical(_access.donors(adata, slice_key)),
-        }
-    )
+    group = one_group(adata, "all") if groupby is None else groups_of(adata, groupby)
+    columns = {
+        "group": group,
+        "condition": groups_of(adata, condition_key),
+        "donor": groups_of(adata, keys.DONOR),
+    }
+    return pd.DataFrame({name: column.rename_categories(str) for name, column in columns.items()})
 
 
 def _design(samples: pd.MultiIndex) -> tuple[list[tuple[bool, str]], np.ndarray, str]:

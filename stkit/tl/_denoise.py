@@ -8,19 +8,23 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys, pp
-from stkit._core.neighbours import links, spatial_neighbours
+from stkit._core.neighbours import neighbourhood_means
 from stkit._core.pca import principal_axes
+from stkit._core.points import nearest
 from stkit._core.sampling import sample
+from stkit._core.sums import weighted_sums
 from stkit._core.threads import one_blas_thread
-from stkit.embedding import decoder, inputs
+from stkit.embedding import decoder
+from stkit.embedding.genes import variable_genes
 from stkit.errors import InputError
-from stkit.tl._embed import embed, embedding
+from stkit.tl._embed import embed
+from stkit.tl._embedded import embedding, records
+from stkit.tl._groups import gene_columns
 
 _DEFAULT_GENES = 3000
 _DEFAULT_VALUES = 2**29  # 2 GB
-_CHECKED_SPOTS = 4000
 _CHECKED_SLICES = 8
-_CHECKED_VALUES = 2**23
+_CHECKED_VALUES = 2**22
 
 
 def fit_decoder(
@@ -41,22 +45,16 @@ def fit_decoder(
     adata.obsm[keys.DECODER_CODE], _access.record(adata)["decoder"] = code, record
 
 
-def _columns(names: pd.Index, genes: str | Sequence[str]) -> np.ndarray:
-    places = dict(zip(names[::-1], range(len(names))[::-1], strict=True))
-    wanted = [genes] if isinstance(genes, str) else genes
-    return np.array([_access.lookup(places, gene, "The list of measured genes") for gene in wanted], int)
-
-
 def decode(adata: AnnData, genes: str | Sequence[str]) -> np.ndarray:
     """Denoised values, spots by `genes`, from the stored decoder. NaN where a slice did not measure the gene."""
-    stored = adata.uns.get(keys.UNS, {}).get("decoder")
-    if stored is None or keys.DECODER_CODE not in adata.obsm:
+    stored = records(adata, "decoder")
+    if not stored or keys.DECODER_CODE not in adata.obsm:
         raise InputError("These results hold no decoder. Run stkit.tl.fit_decoder or stkit.tl.denoise first.")
-    return _decoded(adata, _columns(pd.Index(stored["genes"]), genes))
+    return _decoded(adata, gene_columns(pd.Index(stored["genes"]), genes))
 
 
 def _decoded(adata: AnnData, columns: np.ndarray) -> np.ndarray:
-    stored, code = adata.uns[keys.UNS]["decoder"], np.asarray(adata.obsm[keys.DECODER_CODE])
+    stored, code = records(adata, "decoder"), np.asarray(adata.obsm[keys.DECODER_CODE])
     fitted = decoder.Decoder(stored["hidden"], stored["slope"], stored["output"])
     if "measured" not in stored:
         return fitted(code, columns)
@@ -90,13 +88,11 @@ def denoise(
         counts, common = pp.counts(adata, layer=layer, slice_key=slice_key), _access.common_genes(adata)
         slices = list(_access.slice_rows(adata, slice_key).values())
         n_genes = min(_DEFAULT_GENES, _DEFAULT_VALUES // adata.n_obs)
-        priority = np.asarray(counts.sum(axis=0)).ravel()[
-            common
-        ]  # fills the places that variable genes leave
-        priority[inputs.variable_genes(counts[:, common], slices, n_genes)] = np.inf
+        priority = np.ravel(counts.sum(axis=0))[common]  # fills the places that variable genes leave
+        priority[variable_genes(counts[:, common], slices, n_genes)] = np.inf
         columns = np.sort(common[np.argsort(-priority, kind="stable")[:n_genes]])
     else:
-        columns = _columns(adata.var_names, genes)
+        columns = gene_columns(adata.var_names, genes)
     fit_decoder(adata, embedding_key=embedding_key, layer=layer, slice_key=slice_key, rng=rng)
     values = _decoded(adata, columns)
     obsm = {name: value.copy() for name, value in adata.obsm.items() if name != keys.DECODER_CODE}
@@ -108,7 +104,7 @@ def denoise(
 def check_denoising(
     adata: AnnData,
     *,
-    max_spots: int = _CHECKED_SPOTS,
+    max_spots: int = 4000,
     layer: str | None = None,
     slice_key: str = keys.SLICE,
     spatial_key: str = keys.SPATIAL,
@@ -136,35 +132,28 @@ def check_denoising(
     if adata.n_obs > max_spots:
         slices = [slices[number] for number in sample(len(slices), _CHECKED_SLICES, random)]
         size = max(max_spots // len(slices), 1)
-        slices = [rows[central_patch(xy[rows], size)] for rows in slices]
+        slices = [rows[nearest(xy[rows], np.median(xy[rows], axis=0)[None], size)[1][0]] for rows in slices]
     rows = np.concatenate(slices)
     counts, xy = counts[rows][:, _access.common_genes(adata)], xy[rows]
     first, second = decoder.halves(counts, random)
-    if (counts.data % 1).any() or not (first.nnz and second.nnz):
+    if (counts.data != counts.data.round()).any() or not (first.nnz and second.nnz):
         return pd.DataFrame({"method": np.array([], str), "error": [], "relative": []})
     half = AnnData(first, obsm={keys.SPATIAL: xy})
     half.obs[keys.SLICE] = np.repeat(np.arange(len(slices)), [len(own) for own in slices])
     embed(half, rng=random)
     fit_decoder(half, rng=random)
 
-    x, truth, n = pp.log_normalize(first), pp.log_normalize(second), len(rows)
-    near = spatial_neighbours(xy, list(_access.slice_rows(half).values()), 14)
-    around = links(np.c_[np.arange(n), near], 1 / 15, n)
-    mean = np.asarray(x.mean(axis=0))
-    axes = principal_axes(x, None, 15, random)
-    methods = {
-        "stkit": lambda part: _decoded(half[part], np.arange(x.shape[1])),
-        "Rank-15 PCA": lambda part: (x[part] @ axes - mean @ axes) @ axes.T + mean,
-        "15-neighbour mean": lambda part: (around[part] @ x).toarray(),
-        "No denoising": lambda part: x[part].toarray(),
+    x, scored = pp.log_normalize(first), sample(len(rows), 1 + _CHECKED_VALUES // first.shape[1], random)
+    seen, held_out = x[scored].toarray(), pp.log_normalize(second[scored]).toarray()
+    mean, axes = np.asarray(x.mean(axis=0)), principal_axes(x, None, 15, random)
+    around = neighbourhood_means(xy, list(_access.slice_rows(half).values()), 15)
+    guesses = {
+        "stkit": _decoded(half[scored], np.arange(x.shape[1])),
+        "Rank-15 PCA": (seen - mean) @ axes @ axes.T + mean,
+        "15-neighbour mean": weighted_sums(around[scored], x),
+        "No denoising": seen,
     }
-    scored = sample(n, 1 + _CHECKED_VALUES // x.shape[1], random)
-    held_out = truth[scored].toarray()
-    errors = np.array([np.square(guess(scored) - held_out).mean(dtype=float) for guess in methods.values()])
-    relative = errors / max(errors[-1], 1e-12)
-    return pd.DataFrame({"method": list(methods), "error": errors, "relative": relative})
-
-
-def central_patch(xy: np.ndarray, size: int) -> np.ndarray:
-    """The rows of the `size` spots that lie nearest the middle of a slice."""
-    return np.argsort(((xy - np.median(xy, axis=0)) ** 2).sum(axis=1), kind="stable")[:size]
+    errors = np.array([np.square(guess - held_out).mean(dtype=float) for guess in guesses.values()])
+    return pd.DataFrame(
+        {"method": list(guesses), "error": errors, "relative": errors / max(errors[-1], 1e-12)}
+    )

@@ -2,7 +2,6 @@
 
 import logging
 import zlib
-from copy import deepcopy
 from numbers import Integral
 
 import numpy as np
@@ -10,12 +9,13 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, keys
-from stkit._core.threads import one_blas_thread
-from stkit.domains.clustering import graph_clusters, mixture_clusters
-from stkit.domains.consensus import LEAVES, fit_tree, regional
-from stkit.domains.tree import Tree, by_size, stored
+from stkit.domains.consensus import LEAVES, find_domains
+from stkit.domains.tree import Tree
+from stkit.embedding.smoothing import pool
 from stkit.errors import InputError
-from stkit.tl._embed import categories, embedding, groups
+from stkit.metrics.integration import contingency
+from stkit.tl._embedded import embedding, records
+from stkit.tl._groups import groups_of
 
 METHODS = "consensus", "mixture", "leiden", "louvain"
 _PRESENT = 0.1  # of a domain's largest share in any group
@@ -27,7 +27,6 @@ _NO_SPLIT = "Repeated clusterings agree on no division of the tissue."
 logger = logging.getLogger(__name__)
 
 
-@one_blas_thread
 def domains(
     adata: AnnData,
     *,
@@ -60,8 +59,8 @@ def domains(
 
     Notes
     -----
-    Domains are named "1", "2", ... from the largest to the smallest. `obs[key_added + "_confidence"]` says, from
-    0 to 1, how much more often the spot was clustered with its own domain than with the next likeliest.
+    Domains are named "1", "2", ... from the largest to the smallest. `obs[key_added + "_confidence"]` is the spot's
+    silhouette width among the clusterings: 0 if it went with another domain as often, 1 if always with its own.
     """
     _access.lookup(dict.fromkeys(METHODS), method, "The list of methods")
     z, random = embedding(adata, embedding_key, slice_key), np.random.default_rng(rng)
@@ -69,8 +68,7 @@ def domains(
         raise InputError(
             f"n_domains is {n_domains!r}. Give a whole number from 1 to the {len(z)} spots, or None."
         )
-    is_graph = method in ("leiden", "louvain")
-    if resolution is not None and (not is_graph or n_domains or not resolution > 0):
+    if resolution is not None and (method not in ("leiden", "louvain") or n_domains or not resolution > 0):
         raise InputError(
             "`resolution` is a positive number for 'leiden' or 'louvain' without `n_domains`. Drop one."
         )
@@ -78,43 +76,37 @@ def domains(
     if spatial_key and (spatial_key in adata.obsm or spatial_key != keys.SPATIAL):
         xy = _access.positions(adata, spatial_key, slice_key)
 
-    records, n_leaves = _access.record(adata).setdefault("domains", {}), max(LEAVES, n_domains or 0)
-    fingerprint = _fingerprint(
-        [z, xy, *slices], (z.shape, [*map(len, slices)], n_leaves, random.bit_generator.state)
-    )
-    same = (record for record in records.values() if record.get("tree", {}).get("fingerprint") == fingerprint)
-    tree, spare = stored(next(same, {}), adata.obsm), deepcopy(random)
-    if tree is None or method != "consensus":
-        data = regional(z, xy, slices)
-        tree = tree or fit_tree(data, random, n_leaves)
-    if method == "consensus" or not (n_domains or tree.is_spatial):
+    options = z.shape, [*map(len, slices)], max(LEAVES, n_domains or 0), random.bit_generator.state
+    fingerprint = _fingerprint([z, xy, *slices], options)
+    made = records(adata, "domains")
+    same = (key for key in made if made[key].get("tree", {}).get("fingerprint") == fingerprint)
+    if method == "consensus" and (tree := stored_tree(adata, next(same, ""))):
         labels = tree.cut(n_domains)
-    elif is_graph:
-        labels = graph_clusters(data.z, spare, n_domains, method=method, resolution=resolution or 0.3)[
-            data.pools
-        ]
     else:
-        labels = mixture_clusters(data.z, spare, n_domains or tree.n_automatic)[data.pools]
+        pools = None if xy is None else pool(xy, slices)
+        pooled = pools.mean(z) if pools else z
+        labels, tree = find_domains(pooled, pools, random, n_domains, method, resolution or 0.3)
 
-    labels = by_size(labels)
     n_found = int(labels.max()) + 1
     reason = _NOT_SPATIAL if not tree.is_spatial else _NO_SPLIT if n_found == 1 and not n_domains else ""
     if reason:
         logger.warning(reason)
     if n_found < (n_domains or 0):
         logger.warning("The embedding supports only %d of %d domains.", n_found, n_domains)
-    adata.obs[key_added] = pd.Categorical.from_codes(labels, [str(n + 1) for n in range(n_found)])
-    adata.obs[f"{key_added}_confidence"] = tree.confidence(labels)
-    adata.obsm[f"{key_added}_pools"] = tree.pools[:, None]
-    parts = {name: value for name, value in vars(tree).items() if name != "pools"}
-    _access.record(adata)["domains"][key_added] = {
+    found = pd.Categorical.from_codes(labels, [str(n + 1) for n in range(n_found)])
+    alone = _sharing(found, groups_of(adata, keys.DONOR))
+    alone = alone[alone["present"] & (alone["status"] == "specific")]
+    parts = vars(tree) | {"pools_key": f"{key_added}_pools", "fingerprint": fingerprint}
+    adata.obs[key_added], adata.obs[f"{key_added}_confidence"] = found, tree.confidence(labels)
+    adata.obsm[parts["pools_key"]] = parts.pop("pools")[:, None]
+    _access.record(adata).setdefault("domains", {})[key_added] = {
         "method": method,
         "n_domains": n_found,
         "automatic": n_domains is None,
         "embedding_key": embedding_key,
         "reason": reason,
-        "single_donor": _single_donor(adata, key_added, slice_key),
-        "tree": parts | {"pools_key": f"{key_added}_pools", "fingerprint": fingerprint},
+        "single_donor": pd.DataFrame(alone[["domain", "group"]].to_numpy(str), columns=["domain", "donor"]),
+        "tree": parts,
     }
 
 
@@ -124,14 +116,17 @@ def _fingerprint(arrays: list[np.ndarray | None], options: object) -> str:
 
 
 def stored_tree(adata: AnnData, key: str = keys.DOMAIN) -> Tree | None:
-    """The tree of the domains in `obs[key]`, or None if they have none or a new embedding has outdated it."""
-    return stored(adata.uns.get(keys.UNS, {}).get("domains", {}).get(key, {}), adata.obsm)
-
-
-def _single_donor(adata: AnnData, key: str, slice_key: str) -> pd.DataFrame:
-    table = _sharing(categories(adata, key), groups(adata, keys.DONOR, slice_key))
-    alone = table[table["present"] & (table["status"] == "specific")]
-    return pd.DataFrame({"domain": alone["domain"].to_numpy(str), "donor": alone["group"].to_numpy(str)})
+    """The tree of the domains in `obs[key]`, or None if they have none."""
+    tree = records(adata, "domains").get(key, {}).get("tree")
+    if tree is None or tree["pools_key"] not in adata.obsm:
+        return None
+    arrays = (
+        np.asarray(adata.obsm[tree["pools_key"]])[:, 0],
+        tree["leaves"],
+        tree["parents"],
+        tree["profiles"],
+    )
+    return Tree(*arrays, int(tree["n_automatic"]), bool(tree["is_spatial"]))
 
 
 def domain_sharing(adata: AnnData, *, by: str = keys.SLICE, domain_key: str = keys.DOMAIN) -> pd.DataFrame:
@@ -148,17 +143,22 @@ def domain_sharing(adata: AnnData, *, by: str = keys.SLICE, domain_key: str = ke
     `present` there (at a tenth of its largest fraction or more), and the domain's `status`: "shared" by all
     groups, "specific" to one, or "partial". This describes the data; it is no test of significance.
     """
-    return _sharing(categories(adata, domain_key), groups(adata, by))
+    return _sharing(groups_of(adata, domain_key), groups_of(adata, by))
 
 
 def _sharing(domain: pd.Categorical, group: pd.Categorical) -> pd.DataFrame:
-    pairs = pd.DataFrame({"domain": domain, "group": group})
-    spots = pairs.groupby(["domain", "group"], observed=False).size().unstack()
-    fraction = spots / spots.sum()
-    present = fraction.ge(_PRESENT * fraction.max(axis=1), axis=0)
-    table = pd.DataFrame({"spots": spots.stack(), "fraction": fraction.stack(), "present": present.stack()})
-    n_groups = table.groupby("domain", observed=True)["present"].transform("sum")
-    table["status"] = np.select(
-        [n_groups == spots.shape[1], n_groups == 1], ["shared", "specific"], "partial"
+    spots = contingency(domain.codes, group.codes)
+    fraction = spots / np.maximum(spots.sum(axis=0), 1)
+    present = fraction >= _PRESENT * fraction.max(axis=1, keepdims=True)
+    status = np.select([present.all(axis=1), present.sum(axis=1) == 1], ["shared", "specific"], "partial")
+    rows, columns = np.indices(spots.shape).reshape(2, -1)
+    return pd.DataFrame(
+        {
+            "domain": pd.Categorical.from_codes(rows, dtype=domain.dtype),
+            "group": pd.Categorical.from_codes(columns, dtype=group.dtype),
+            "spots": spots.ravel(),
+            "fraction": fraction.ravel(),
+            "present": present.ravel(),
+            "status": status[rows],
+        }
     )
-    return table.reset_index()

@@ -1,23 +1,24 @@
 """One embedding for all slices."""
 
+import logging
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
-from tqdm.auto import tqdm
 
 from stkit import _access, keys, pp
-from stkit._core.points import averager
-from stkit._core.rows import mix_rows
+from stkit._core.progress import progress
 from stkit._core.threads import one_blas_thread
-from stkit.embedding.encoding import encode
-from stkit.embedding.inputs import prepare
+from stkit.embedding.inputs import component_inputs, gene_inputs
 from stkit.embedding.settings import PRESETS, Settings
-from stkit.embedding.smoothing import pool
+from stkit.embedding.smoothing import Pools
 from stkit.errors import InputError
+from stkit.tl._embedded import pools_of, records, stacked_plans
+from stkit.tl._groups import groups_of
+
+logger = logging.getLogger(__name__)
 
 
 @one_blas_thread
@@ -65,55 +66,57 @@ def embed(
     Notes
     -----
     Writes `obsm[key_added]`, and how it was made in `uns["stkit"]["embeddings"][key_added]`. Very large slices are
-    pooled into small squares first, and the spots of a square share their result.
+    pooled into small squares first, and the spots of a square share their result. The domains and the UMAP of
+    a different, earlier embedding under that key are removed.
     """
     named = {"n_genes": n_genes, "n_components": n_components, "neighbours": neighbours}
     named |= {"use_alignment": use_alignment, "steps": steps}
     chosen = _settings(preset, settings | {name: value for name, value in named.items() if value is not None})
     counts, measured = pp.counts(adata, layer=layer, slice_key=slice_key), _access.common_genes(adata)
-    xy, slices = _access.positions(adata, spatial_key, slice_key), _access.slice_rows(adata, slice_key)
-    batches = groups(adata, batch_key or slice_key, slice_key).codes
-    if batches.min() < 0:
-        spot = _access.describe_spot(adata, batches.argmin(), slice_key)
-        raise InputError(f"obs[{batch_key!r}] is missing at {spot}. Name its batch or drop it.")
-    couplings = _good_couplings(adata, slices) if chosen.use_alignment else None
-    random = np.random.default_rng(rng)
+    pools, random = pools_of(adata, slice_key, spatial_key), np.random.default_rng(rng)
+    batches = _batches(adata, pools, batch_key, slice_key) if batch_key else pools.slice_of
+    plans = pools.between(stacked_plans(adata, slice_key, ["good"] if chosen.use_alignment else []))
 
-    with tqdm(desc="Embedding", total=3, leave=False, disable=None) as progress:
-        pools = pool(xy, list(slices.values()))
-        if len(pools.xy) < len(xy):
-            summing = averager(pools.of_spot).sign().astype(np.float32)
-            counts = mix_rows(summing, counts)
-            couplings = None if couplings is None else summing @ couplings @ summing.T
-        else:
-            counts, order = counts[pools.first_spots], pools.first_spots
-            couplings = None if couplings is None else couplings[order][:, order]
-        counts = counts if len(measured) == adata.n_vars else counts[:, measured]
+    with progress("Embedding", total=2) as bar:
+        counts = pools.sum(counts if len(measured) == adata.n_vars else counts[:, measured])
         if not counts.data.any():
             raise InputError(
                 "No spot has counts of a gene that all slices measured, so there is nothing to embed. "
                 "Put counts in X or name a layer."
             )
-        progress.update()
-        batches = np.unique(batches[pools.first_spots], return_inverse=True)[1]
-        inputs = prepare(counts, pools.xy, pools.slices, batches, couplings, chosen, random)
-        progress.update()
-        result = encode(inputs, chosen, random, device)
+        bar.update()
+        if chosen.inputs == "genes":
+            inputs = gene_inputs(counts, pools, chosen, random)
+        else:
+            inputs = component_inputs(counts, pools, batches, plans, chosen, random)
+    z, trained = inputs.guide, {"loss": np.zeros(0), "steps": 0, "device": "cpu"}
+    if chosen.needs_network or device not in ("auto", "cpu"):
+        from stkit.embedding.training import train  # torch takes longer to import than all of the above
 
-    adata.obsm[key_added] = result.z[pools.of_spot]
-    _outdate(adata, key_added)
-    pooled = [len(spots) / len(squares) for spots, squares in zip(slices.values(), pools.slices, strict=True)]
-    _access.record(adata).setdefault("embeddings", {})[key_added] = {
-        "parameters": {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(chosen).items()},
-        "batch_key": batch_key or slice_key,
-        "genes": adata.var_names[measured[inputs.genes]].to_numpy(object),
-        "gene_score": inputs.gene_score,
-        "slices": pd.DataFrame({"slice": list(slices), "neighbours": inputs.neighbours, "pooled": pooled}),
-        "loss": result.loss,
-        "steps": result.steps,
-        "used_alignment": couplings is not None,
-        "device": result.device,
-    }
+        z, trained = train(inputs, pools, chosen, random, device)
+
+    z, earlier = z[pools.of_spot], records(adata, "embeddings").get(key_added, {})
+    if not np.array_equal(adata.obsm.get(key_added, z), z):
+        _remove_outdated(adata, key_added, earlier.pop("umap_key", ""))
+    adata.obsm[key_added] = z
+    slices = pd.DataFrame(
+        {"slice": list(_access.slice_rows(adata, slice_key)), "neighbours": inputs.neighbours}
+    )
+    slices["pooled"] = np.bincount(pools.slice_of[pools.of_spot]) / np.bincount(pools.slice_of)
+    _access.record(adata).setdefault("embeddings", {})[key_added] = (
+        earlier
+        | trained
+        | {
+            "parameters": {
+                name: list(v) if isinstance(v, tuple) else v for name, v in asdict(chosen).items()
+            },
+            "batch_key": batch_key or slice_key,
+            "genes": adata.var_names[measured[inputs.genes]].to_numpy(object),
+            "gene_score": inputs.gene_score,
+            "slices": slices,
+            "used_alignment": plans.nnz > 0 and chosen.inputs == "components",
+        }
+    )
 
 
 def _settings(preset: str, changes: dict[str, Any]) -> Settings:
@@ -123,47 +126,23 @@ def _settings(preset: str, changes: dict[str, Any]) -> Settings:
     return chosen.changed(changes)
 
 
-def _outdate(adata: AnnData, key: str) -> None:
-    """Remove the trees of domains that came from an earlier `obsm[key]`."""
-    adata.obsm.pop(key + keys.UNAVERAGED, None)
-    for record in _access.record(adata).get("domains", {}).values():
-        if record["embedding_key"] == key and "tree" in record:
-            adata.obsm.pop(record.pop("tree")["pools_key"], None)
+def _batches(adata: AnnData, pools: Pools, batch_key: str, slice_key: str) -> np.ndarray:
+    """The number of each pool's batch."""
+    codes = groups_of(adata, batch_key).codes
+    if codes.min() < 0:
+        spot = _access.describe_spot(adata, codes.argmin(), slice_key)
+        raise InputError(f"obs[{batch_key!r}] is missing at {spot}. Name its batch or drop it.")
+    return np.unique(pools.first(codes), return_inverse=True)[1]
 
 
-def _good_couplings(adata: AnnData, slices: dict[str, np.ndarray]) -> sparse.csr_matrix | None:
-    """The plans of the pairs whose verdict is good, in both directions."""
-    pairs = adata.uns.get(keys.UNS, {}).get(keys.ALIGNMENT, {}).get("pairs")
-    if pairs is None or keys.ALIGNMENT not in adata.obsp:
-        return None
-    number, good = np.zeros(adata.n_obs, int), np.zeros((len(slices), len(slices)), bool)
-    for place, rows in enumerate(slices.values()):
-        number[rows] = place
-    a, b = (pd.Index(slices).get_indexer(pairs[end][pairs["verdict"] == "good"].astype(str)) for end in "ab")
-    good[a[(a >= 0) & (b >= 0)], b[(a >= 0) & (b >= 0)]] = True
-    plans = sparse.coo_matrix(adata.obsp[keys.ALIGNMENT], dtype=np.float32, copy=True)
-    plans.data *= good[number[plans.row], number[plans.col]]
-    return sparse.csr_matrix(plans + plans.T) if plans.data.any() else None
-
-
-def embedding(adata: AnnData, key: str, slice_key: str = keys.SLICE) -> np.ndarray:
-    """`obsm[key]`, checked, or one column for each category of `obs[key]`, such as cell types."""
-    if key not in adata.obsm and key in adata.obs:
-        return pd.get_dummies(categories(adata, key)).to_numpy(np.float32)
-    if key == keys.EMBEDDING and key not in adata.obsm:
-        raise InputError(f"obsm has no {key!r}. Run stkit.tl.embed first, or name another `embedding_key`.")
-    return _access.finite_rows(adata, key, slice_key)
-
-
-def categories(adata: AnnData, key: str) -> pd.Categorical:
-    """`obs[key]` as the categories that occur in it."""
-    return pd.Categorical(_access.lookup(adata.obs, key, "obs")).remove_unused_categories()
-
-
-def groups(adata: AnnData, key: str, slice_key: str = keys.SLICE) -> pd.Categorical:
-    """As `categories`, but spots have a donor and a slice even where `obs` has no such column."""
-    if key == keys.DONOR:
-        return pd.Categorical(_access.donors(adata, slice_key))
-    if key == keys.SLICE and key not in adata.obs:
-        return pd.Categorical.from_codes(np.zeros(adata.n_obs, int), ["slice"])
-    return categories(adata, key)
+def _remove_outdated(adata: AnnData, embedding_key: str, umap_key: str) -> None:
+    """Remove what was made from `obsm[embedding_key]`. Domains that someone has renamed are theirs, and stay."""
+    adata.obsm.pop(umap_key, None)
+    adata.obsm.pop(embedding_key + keys.UNAVERAGED, None)
+    made = records(adata, "domains")
+    for key in [key for key in made if made[key]["embedding_key"] == embedding_key]:
+        del made[key]
+        adata.obsm.pop(f"{key}_pools", None)
+        if key in adata.obs and all(str(name).isdigit() for name in adata.obs[key].unique()):
+            adata.obs.drop(columns=[key, f"{key}_confidence"], errors="ignore", inplace=True)
+            logger.info("obs[%r] came from the earlier embedding and is removed. Run tl.domains again.", key)

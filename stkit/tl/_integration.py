@@ -1,26 +1,22 @@
 """Integration scores of one embedding, and a table that compares it with baselines."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
-from tqdm.auto import tqdm
 
-from stkit import _access, keys
-from stkit._core.neighbours import links, spatial_neighbours
+from stkit import _access, keys, pp
+from stkit._core.neighbours import neighbourhood_means
 from stkit._core.pca import principal_axes
-from stkit._core.points import averager
+from stkit._core.progress import tracked
 from stkit._core.rows import log_normalize
 from stkit._core.sampling import sample
-from stkit._core.threads import one_blas_thread, spread
+from stkit._core.threads import one_blas_thread
+from stkit.domains.consensus import find_domains
 from stkit.embedding.smoothing import Pools, centre_groups, slice_numbers
 from stkit.metrics import integration
-from stkit.tl._domains import domains, stored_tree
-from stkit.tl._embed import categories, embedding
-from stkit.tl._project import embedded_genes, pooled_counts
+from stkit.tl._embedded import embedded_genes, embedding, pools_of, records
 
 _PCA_SPOTS = 8000
 _COMPONENTS = 20
@@ -30,7 +26,7 @@ def _codes(adata: AnnData, key: str | None, default: str) -> np.ndarray:
     """Whole numbers for a column, −1 where it is missing. Only the default column may be absent."""
     if key is None or (key == default and key not in adata.obs):
         return np.full(adata.n_obs, -1)
-    return categories(adata, key).codes.astype(int)
+    return pd.factorize(_access.lookup(adata.obs, key, "obs"))[0]
 
 
 def integration_scores(
@@ -98,72 +94,59 @@ def benchmark(
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
     named = {"stkit": keys.EMBEDDING} | {key: key for key in np.atleast_1d(embeddings).tolist()}
     supplied = {name: embedding(adata, key, slice_key) for name, key in named.items()}
-    counts, pools = pooled_counts(adata, embedded_genes(adata), layer, slice_key, spatial_key)
-    components = _components(counts, random)
-    batch, rows = slice_numbers(pools.slices), sample(adata.n_obs, max_spots, random)
-    options, shown = _clustering(adata, domain_key, n_domains, labels)
+    pools, counts = (
+        pools_of(adata, slice_key, spatial_key),
+        pp.counts(adata, layer=layer, slice_key=slice_key),
+    )
+    x = log_normalize(pools.sum(counts[:, embedded_genes(adata)]))
+    components = x @ principal_axes(x[sample(x.shape[0], _PCA_SPOTS, random)], None, _COMPONENTS, random)
+    components -= components.mean(axis=0)
+    baselines = {
+        "PCA": lambda: components,
+        "Harmony": lambda: _harmony(components, pools, rng),
+        "Neighbour-averaged PCA": lambda: _neighbour_averaged(components, pools),
+    }
+    rows = sample(adata.n_obs, max_spots, random)
+    method, n_domains, shown = _clustering(adata, domain_key, n_domains, int(labels.max()) + 1)
 
     def score(name: str) -> dict[str, object]:
+        z = pools.mean(supplied[name]) if name in supplied else baselines[name]()
         row: dict[str, object] = {"method": name}
-        z = supplied[name] if name in supplied else _BASELINES[name](components, pools, rng)
-        drawn = z[rows] if name in supplied else z[pools.of_spot[rows]]
         if labels.max() >= 0:
-            if name in named and named[name] == shown:
-                clusters = categories(adata, str(domain_key)).codes
+            if named.get(name, "") == shown:
+                clusters = _codes(adata, domain_key, keys.DOMAIN)
             else:
-                pooled = averager(pools.of_spot).astype(z.dtype) @ z if name in supplied else z
-                units = AnnData(obsm={keys.SPATIAL: pools.xy, keys.EMBEDDING: pooled})
-                units.obs[keys.SLICE] = batch
-                domains(units, rng=rng, **options)
-                clusters = categories(units, keys.DOMAIN).codes[pools.of_spot]
+                clusters = find_domains(z, pools, np.random.default_rng(rng), n_domains, method)[0]
             row |= {"n_domains": clusters.max() + 1} | integration.agreement(labels, clusters)
-        progress.update()
-        return row | integration.integration_scores(drawn, batch[pools.of_spot[rows]], labels[rows])
+        drawn = supplied[name][rows] if name in supplied else z[pools.of_spot[rows]]
+        return row | integration.integration_scores(drawn, pools.slice_of[pools.of_spot[rows]], labels[rows])
 
-    methods = list(_BASELINES | supplied)
-    with tqdm(desc="Benchmark", total=len(methods), leave=False, disable=None) as progress:
-        return pd.DataFrame(spread(score, methods)).dropna(axis=1, how="all")
+    return pd.DataFrame(tracked("Benchmark", score, list(baselines | supplied))).dropna(axis=1, how="all")
 
 
 def _clustering(
-    adata: AnnData, domain_key: str | None, n_domains: int | None, labels: np.ndarray
-) -> tuple[dict[str, Any], str | None]:
-    """The options of `domains` for every method, and the embedding whose stored domains already have them."""
-    if domain_key is None or domain_key not in adata.obs or stored_tree(adata, domain_key) is None:
-        return {"n_domains": n_domains or int(labels.max()) + 1}, None
-    record = adata.uns[keys.UNS]["domains"][domain_key]
-    n_stored = int(record["n_domains"])
-    automatic = record["automatic"] and record["method"] == "consensus"
-    options = {"method": record["method"], "n_domains": n_domains or (None if automatic else n_stored)}
-    return options, record["embedding_key"] if n_domains in (None, n_stored) else None
-
-
-def _components(counts: sparse.csr_matrix, rng: np.random.Generator) -> np.ndarray:
-    x = log_normalize(counts)
-    scores = x @ principal_axes(x[sample(x.shape[0], _PCA_SPOTS, rng)], None, _COMPONENTS, rng)
-    return scores - scores.mean(axis=0)
+    adata: AnnData, domain_key: str | None, n_domains: int | None, n_labels: int
+) -> tuple[str, int | None, str | None]:
+    """The method and the number of domains for every embedding, and the one whose stored domains have them."""
+    record = records(adata, "domains").get(str(domain_key), {})
+    if domain_key not in adata.obs or "tree" not in record:
+        return "consensus", n_domains or n_labels, None
+    method, n_stored = record["method"], int(record["n_domains"])
+    shown = record["embedding_key"] if n_domains in (None, n_stored) else None
+    return method, n_domains or (None if record["automatic"] and method == "consensus" else n_stored), shown
 
 
 def _harmony(z: np.ndarray, pools: Pools, rng: int) -> np.ndarray:
-    import harmonypy
+    from harmonypy import run_harmony
 
     if len(pools.slices) < 2:
         return z
-    batch, clusters = {"slice": slice_numbers(pools.slices)}, int(np.clip(len(z) / 30, 2, 100))
-    result = harmonypy.run_harmony(
-        z, batch, "slice", nclust=clusters, random_state=rng, verbose=False, ncores=1
-    )
+    batch, clusters = {"slice": pools.slice_of}, int(np.clip(len(z) / 30, 2, 100))
+    result = run_harmony(z, batch, "slice", nclust=clusters, random_state=rng, verbose=False, ncores=1)
     return result.Z_corr.astype(np.float32)
 
 
-def _neighbour_averaged(z: np.ndarray, pools: Pools, _: int) -> np.ndarray:
+def _neighbour_averaged(z: np.ndarray, pools: Pools) -> np.ndarray:
     """Centred in each slice and averaged twice over seven spots. `domains` widens that where it is too little."""
-    step = links(np.c_[np.arange(len(z)), spatial_neighbours(pools.xy, pools.slices, 6)], 1 / 7, len(z))
-    return step @ (step @ centre_groups(z, slice_numbers(pools.slices)))
-
-
-_BASELINES: dict[str, Callable[[np.ndarray, Pools, int], np.ndarray]] = {
-    "PCA": lambda z, *_: z,
-    "Harmony": _harmony,
-    "Neighbour-averaged PCA": _neighbour_averaged,
-}
+    step = neighbourhood_means(pools.xy, pools.slices, 7)
+    return step @ (step @ centre_groups(z, pools.slice_of))

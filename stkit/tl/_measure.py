@@ -1,16 +1,15 @@
 """Areas, volumes and distances in true units."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from tqdm.auto import tqdm
 
 from stkit import _access, keys
-from stkit._core.threads import spread
+from stkit._core.progress import tracked
 from stkit.errors import InputError
 from stkit.metrics import regions
 from stkit.tl._groups import groups_of, members
@@ -44,7 +43,8 @@ def sizes(
     labels, rows = groups_of(adata, groupby), _access.slice_rows(adata, slice_key)
     xy = _micrometres(adata, um_per_unit, slice_key, spatial_key)
     heights = np.asarray(adata.obs.get(keys.SLICE_Z, np.full(adata.n_obs, np.nan)), float)
-    areas = _in_each_slice(regions.outlines, rows, xy, labels.codes)
+    found = tracked("Measuring", lambda own: regions.outlines(xy[own], labels.codes[own]), [*rows.values()])
+    areas = dict(zip(rows, found, strict=True))
 
     table = []
     for specimen, names in _access.specimens(adata, slice_key).items():
@@ -81,9 +81,9 @@ def distance(
     labels, rows = groups_of(adata, groupby), _access.slice_rows(adata, slice_key)
     inside = np.isin(labels.codes, members(labels, to, groupby))
     xy = _micrometres(adata, um_per_unit, slice_key, spatial_key)
+    found = tracked("Measuring", lambda own: regions.border_distance(xy[own], inside[own]), [*rows.values()])
     distances = np.empty(adata.n_obs)
-    for name, found in _in_each_slice(regions.border_distance, rows, xy, inside).items():
-        distances[rows[name]] = found
+    distances[np.concatenate([*rows.values()])] = np.concatenate(found)
 
     borderless = [name for name, spots in rows.items() if np.isnan(distances[spots[0]])]
     if len(borderless) == len(rows):
@@ -105,15 +105,3 @@ def _micrometres(adata: AnnData, um_per_unit: float | None, slice_key: str, spat
             )
         xy[rows] *= unit
     return xy
-
-
-def _in_each_slice(work: Callable[..., Any], rows: dict[str, np.ndarray], *arrays: Any) -> dict[str, Any]:
-    """`work` on each slice's part of `arrays`, on all cores."""
-    with tqdm(desc="Measuring", total=len(rows), delay=1, leave=False, disable=None) as progress:
-
-        def one(spots: np.ndarray) -> Any:
-            result = work(*(array[spots] for array in arrays))
-            progress.update()
-            return result
-
-        return dict(zip(rows, spread(one, list(rows.values())), strict=True))

@@ -11,7 +11,8 @@ from stkit._core.sampling import sample
 from stkit.embedding import layout
 from stkit.errors import InputError
 from stkit.metrics.integration import paga_connectivity
-from stkit.tl._embed import categories, embedding
+from stkit.tl._embedded import embedding, records
+from stkit.tl._groups import groups_of
 
 _SPOTS = 10_000
 
@@ -28,6 +29,7 @@ def umap(
     Up to 5,000 spots are laid out by UMAP. The others are placed among their nearest of those.
     """
     adata.obsm[key_added] = layout.umap(embedding(adata, embedding_key), np.random.default_rng(rng))
+    records(adata, "embeddings").get(embedding_key, {})["umap_key"] = key_added
 
 
 def _labelled(labels: pd.Categorical, rows: np.ndarray, place: str, rng: np.random.Generator) -> np.ndarray:
@@ -54,21 +56,15 @@ def paga(
     One row for each pair of groups: `source`, `target`, `connectivity` from 0 to 1, and `in_tree`, which
     marks the strongest links that join all groups without a cycle.
     """
-    labels, z = categories(adata, groups), embedding(adata, embedding_key)
+    labels, z = groups_of(adata, groups), embedding(adata, embedding_key)
     rows = _labelled(labels, np.arange(len(z)), f"obs[{groups!r}]", np.random.default_rng(rng))
     labels = labels[rows].remove_unused_categories()
     connectivity = paga_connectivity(most_alike(z[rows], 14)[1], labels.codes.astype(int))
     tree = minimum_spanning_tree(-np.triu(connectivity)).toarray() < 0
     a, b = np.triu_indices(len(connectivity), 1)
     names = labels.categories.astype(str)
-    return pd.DataFrame(
-        {
-            "source": names[a],
-            "target": names[b],
-            "connectivity": connectivity[a, b],
-            "in_tree": (tree | tree.T)[a, b],
-        }
-    )
+    table = pd.DataFrame({"source": names[a], "target": names[b], "connectivity": connectivity[a, b]})
+    return table.assign(in_tree=(tree | tree.T)[a, b])
 
 
 def label_flows(
@@ -88,17 +84,10 @@ def label_flows(
     One row for each pair of labels that is matched: `source`, `target`, `spots`, and their `fraction` of the
     source label. Slices of over 10,000 labelled spots are sampled.
     """
-    labels, z = categories(adata, label_key), embedding(adata, embedding_key, slice_key)
+    labels, z = groups_of(adata, label_key), embedding(adata, embedding_key, slice_key)
     slices, random = _access.slice_rows(adata, slice_key), np.random.default_rng(rng)
-    a, b = (
-        _labelled(
-            labels,
-            _access.lookup(slices, str(name), "The list of slices"),
-            f"{label_key!r} of slice {name!r}",
-            random,
-        )
-        for name in (source, target)
-    )
+    ends = [(name, _access.lookup(slices, str(name), "The list of slices")) for name in (source, target)]
+    a, b = (_labelled(labels, rows, f"{label_key!r} of slice {name!r}", random) for name, rows in ends)
     matches = pd.DataFrame({"source": labels[a], "target": labels[b[most_alike(z[b], 1, z[a])[1][:, 0]]]})
     flows = matches.groupby(["source", "target"], observed=True).size().reset_index(name="spots")
     flows["fraction"] = flows["spots"] / flows.groupby("source", observed=True)["spots"].transform("sum")

@@ -12,7 +12,7 @@ from stkit._core import points
 from stkit.errors import InputError
 from stkit.metrics.differential import adjust
 from stkit.metrics.trends import Block, trend_test
-from stkit.tl._groups import as_list, groups_of, pool
+from stkit.tl._groups import as_list, gene_columns, groups_of, label_sums
 from stkit.tl._testable import testable
 
 _TILES = 256  # of a slice, in which spots are pooled
@@ -66,7 +66,7 @@ def trends(
     blocks = []
     for rows, tile, positions, siblings in layouts:
         mean, pooled_depths = points.averager(tile, depths[rows]), np.bincount(tile, depths[rows])
-        rates = pool(counts, rows, tile) / pooled_depths[:, None]
+        rates = label_sums(counts, rows, tile) / pooled_depths[:, None]
         basis = mean @ np.polynomial.legendre.legvander(2 * quantiles[rows] - 1, degree)[:, 1:]
         genes = measured[np.unique(panel[rows])].all(axis=0)
         blocks.append(Block(rates, pooled_depths / typical_depth, basis, mean @ positions, genes, siblings))
@@ -104,8 +104,7 @@ def trend_curves(
     """
     counts, depths, numbers = _expression(adata, key, layer, slice_key)
     names, (measured, panel) = list(dict.fromkeys(as_list(genes))), _access.panels(adata)
-    places = {name: place for place, name in enumerate(adata.var_names)}
-    columns = [_access.lookup(places, name, "var_names") for name in names]
+    columns = gene_columns(adata.var_names, names)
     counts, measured, usable = counts[:, columns], measured[:, columns], np.isfinite(numbers) & (depths > 0)
     groups = np.zeros(adata.n_obs) if by is None else groups_of(adata, by)
 
@@ -169,5 +168,5 @@ def _curves(
     by_panel = sparse.csr_matrix((depths[rows], (step, panel[rows])), (len(levels), len(measured)))
     exposure = by_panel @ measured
     with np.errstate(invalid="ignore", divide="ignore"):
-        smooth = blend @ pool(counts, rows, step) / (blend @ exposure)
+        smooth = blend @ label_sums(counts, rows, step) / (blend @ exposure)
     return pd.DataFrame(np.where(exposure > 0, smooth, np.nan), levels)

@@ -10,7 +10,7 @@ from sklearn.mixture import GaussianMixture
 from stkit._core.neighbours import most_alike, spatial_graph
 from stkit._core.pca import principal_axes
 from stkit.domains.clustering import fit_mixture
-from stkit.embedding import inputs, smoothing
+from stkit.embedding import genes, smoothing
 
 
 def grid(side):
@@ -39,7 +39,7 @@ def test_the_mixture_agrees_with_scikit_learn():
     rng = np.random.default_rng(0)
     z = np.float32(rng.normal(3, [1, 1.5], (600, 2)) + np.repeat([[0, 0], [4, 3]], [400, 200], axis=0))
     expected = GaussianMixture(2, covariance_type="tied", tol=1e-6, random_state=0).fit(z)
-    labels, likelihood = fit_mixture(z, 2, 100, rng)
+    labels, likelihood = fit_mixture(z.T, 2, 100, rng)
     assert adjusted_rand_score(labels, expected.predict(z)) > 0.98
     assert likelihood - np.log(2 * np.pi) == pytest.approx(expected.score(z), abs=0.05)
 
@@ -50,7 +50,7 @@ def test_morans_i_matches_its_formula():
     degrees = graph.toarray().sum(axis=1)
     centred = x - np.average(x, axis=0, weights=degrees)
     expected = np.diag(centred.T @ graph @ centred) / (degrees @ centred**2)
-    found = inputs._moran(sparse.csr_matrix(x), graph, np.zeros(len(x), int))[1]
+    found = genes.morans_i(sparse.csr_matrix(x), graph, np.zeros(len(x), int))[1]
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
@@ -68,7 +68,7 @@ def test_smoothing_covers_the_same_area_however_finely_a_tissue_is_binned():
         xy, slices = grid(side)
         signal = np.sin(xy * 6 / side).repeat(8, axis=1)
         x = signal + np.random.default_rng(side).normal(0, side / 60, signal.shape)
-        shares.append(smoothing.neighbourhood_sizes(x, spatial_graph(xy, slices), slices)[0] / side**2)
+        shares.append(smoothing.neighbourhood_sizes(x, smoothing.pool(xy, slices))[0] / side**2)
     assert shares[0] == pytest.approx(shares[1], rel=0.2)
 
 

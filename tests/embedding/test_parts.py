@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.spatial import Voronoi
 from scipy.spatial.distance import cdist
 
+from stkit._core.neighbours import mutual_neighbours
 from stkit.embedding import decoder, graph, labels, layout, views
 
 
@@ -56,7 +57,7 @@ def test_strengths_sum_to_modularity_and_views_follow_them():
 
 def test_mutual_neighbours_match_brute_force():
     a, b = np.split(np.random.default_rng(0).normal(size=(130, 4)), [50])
-    for found, d in zip(graph.mutual_neighbours(a, b, 3), (cdist(a, b), cdist(b, a)), strict=True):
+    for found, d in zip(mutual_neighbours(a, b, 3), (cdist(a, b), cdist(b, a)), strict=True):
         mutual = (d.argsort(1).argsort(1) < 3) & (d.argsort(0).argsort(0) < 3)
         rows = np.flatnonzero(mutual.any(axis=1))
         np.testing.assert_array_equal(found, [rows, np.where(mutual, d, np.inf).argmin(axis=1)[rows]])

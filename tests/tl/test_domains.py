@@ -62,7 +62,7 @@ def test_confidence_is_low_at_wrong_spots(fitted):
 def test_a_saved_tree_gives_nested_cuts_and_splits_without_a_refit(fitted, tmp_path, monkeypatch):
     stkit.io.save(fitted, tmp_path / "results.h5ad")
     adata = stkit.io.load(tmp_path / "results.h5ad")
-    monkeypatch.delattr(_domains, "fit_tree")
+    monkeypatch.delattr(_domains, "find_domains")
     tl.domains(adata, n_domains=12, key_added="finer")
     table = pd.crosstab(adata.obs["finer"], adata.obs["domain"])
     assert len(table) == 12 and ((table > 0).sum(axis=1) == 1).all()
@@ -75,8 +75,8 @@ def test_the_tree_is_refitted_when_an_input_changes(fitted, monkeypatch, change)
     adata = fitted[1:].copy() if change == "rows" else fitted.copy()
     adata.obsm["X_tacos"][0] += change == "embedding"
     adata.obsm["spatial"][0] += change == "positions"
-    monkeypatch.delattr(_domains, "fit_tree")
-    with pytest.raises(NameError, match="fit_tree"):
+    monkeypatch.delattr(_domains, "find_domains")
+    with pytest.raises(NameError, match="find_domains"):
         tl.domains(adata, rng=int(change == "rng"))
 
 
