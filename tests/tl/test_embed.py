@@ -88,7 +88,7 @@ def test_the_default_path_needs_no_torch_and_saved_results_decode_any_gene(fitte
     script = (
         "import sys, numpy; from stkit import io, tl; a = io.load('results.h5ad');"
         "numpy.save('gene', tl.decode(a[::2, 5:], 'gene2')); a = a[::4].copy();"
-        "[verb(a) for verb in (tl.embed, tl.umap, tl.paga, tl.fit_decoder, tl.check_denoising, tl.benchmark)];"
+        "[verb(a) for verb in (tl.paga, tl.embed, tl.umap, tl.fit_decoder, tl.check_denoising, tl.benchmark)];"
         "assert not {'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
