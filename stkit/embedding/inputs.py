@@ -107,9 +107,9 @@ def _spatial_components(
         ranked, moran, graph = np.argsort(-variance, kind="stable"), np.ones(len(moran)), 0 * graph
     genes = np.sort(ranked[: settings.n_genes])
     x = x[:, genes]
-    x.data *= np.float32(np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes][x.indices]
+    x.data *= (np.clip(moran, 1e-4, 0.1) ** 0.25 / np.sqrt(variance))[genes].astype(np.float32)[x.indices]
     rows = np.flatnonzero(usable)[sample(usable.sum(), _PCA_SPOTS, rng)]
     in_batch = np.equal.outer(batches[rows], np.unique(batches[rows]))
-    batch_basis = np.float32(in_batch / np.sqrt(in_batch.sum(axis=0)))
+    batch_basis = (in_batch / np.sqrt(in_batch.sum(axis=0))).astype(np.float32)
     axes = principal_axes(weighted_sums(random_walk(graph)[rows], x), batch_basis, settings.n_components, rng)
     return genes, "moran" if spatial else "variance", x @ axes

@@ -98,7 +98,8 @@ def domains(
     alone = alone[alone["present"] & (alone["status"] == "specific")]
     parts = vars(tree) | {"pools_key": f"{key_added}_pools", "fingerprint": fingerprint}
     adata.obs[key_added], adata.obs[f"{key_added}_confidence"] = found, tree.confidence(labels)
-    adata.obsm[parts["pools_key"]] = parts.pop("pools")[:, None]
+    adata.obsm[f"{key_added}_pools"] = tree.pools[:, None]
+    del parts["pools"]  # obsm follows a subset of the spots
     _access.record(adata).setdefault("domains", {})[key_added] = {
         "method": method,
         "n_domains": n_found,

@@ -138,7 +138,6 @@ def _batches(adata: AnnData, pools: Pools, batch_key: str, slice_key: str) -> np
 def _remove_outdated(adata: AnnData, embedding_key: str, umap_key: str) -> None:
     """Remove what was made from `obsm[embedding_key]`. Domains that someone has renamed are theirs, and stay."""
     adata.obsm.pop(umap_key, None)
-    adata.obsm.pop(embedding_key + keys.UNAVERAGED, None)
     made = records(adata, "domains")
     for key in [key for key in made if made[key]["embedding_key"] == embedding_key]:
         del made[key]
