@@ -12,6 +12,7 @@ from stkit.io._store import file_hash
 from stkit.pipeline._cache import fingerprint
 from stkit.pipeline._options import Options
 from stkit.pipeline._workspace import Workspace
+from stkit.report import Kernel
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,11 @@ MAIN = ("report.ipynb", "report.html")
 
 
 def rebuild_report(
-    folder: str | Path, *, template: str | Path = "dataset", parameters: Mapping[str, Any] | None = None
+    folder: str | Path,
+    *,
+    template: str | Path = "dataset",
+    parameters: Mapping[str, Any] | None = None,
+    kernel: Kernel | None = None,
 ) -> Path:
     """`report.build` in a run's folder, under its lock and without replacing anyone else's files.
 
@@ -30,7 +35,7 @@ def rebuild_report(
     values = report.check_parameters(path, parameters or {})
     recipe = {"template": template, "parameters": values} if template in report.templates() else None
     with Workspace.open(folder) as workspace:
-        return _write(workspace, name, template, values, recipe=recipe)
+        return _write(workspace, name, template, values, kernel=kernel, recipe=recipe)
 
 
 def check(options: Options) -> None:
@@ -44,7 +49,7 @@ def edits_hash(folder: Path) -> str:
     return file_hash(path) if (path := folder / io.Edits.FILE).is_file() else ""
 
 
-def write_all(workspace: Workspace, options: Options, kernel: "report.Kernel | None") -> None:
+def write_all(workspace: Workspace, options: Options, kernel: Kernel | None) -> None:
     """The run's own report, and those that `rebuild_report` has made in the folder."""
     if options.template is None:
         return
@@ -56,9 +61,7 @@ def write_all(workspace: Workspace, options: Options, kernel: "report.Kernel | N
     earlier = recipes.pop("report", {})
     remembered = earlier["parameters"] if earlier.get("template") == options.template else {}
 
-    def remake(
-        name: str, template: str | Path, parameters: Mapping[str, Any], kernel: "report.Kernel | None"
-    ) -> bool:
+    def remake(name: str, template: str | Path, parameters: Mapping[str, Any], kernel: Kernel | None) -> bool:
         try:
             _write(workspace, name, template, parameters, unless_current=True, kernel=kernel)
         except InputError as error:  # its parameters may name genes that the new inputs lack
@@ -81,7 +84,7 @@ def _write(
     parameters: Mapping[str, Any],
     *,
     unless_current: bool = False,
-    kernel: "report.Kernel | None" = None,
+    kernel: Kernel | None = None,
     **notes: Any,
 ) -> Path:
     folder, files = workspace.folder, (f"{name}.ipynb", f"{name}.html")

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from anndata import AnnData
 
-from stkit import _access, datasets, io, keys, pl, report
+from stkit import _access, datasets, io, keys, pl
 from stkit.pipeline import _reports
 from stkit.pipeline._analysis import analyse, set_inputs_aside
 from stkit.pipeline._cache import fingerprint, versions
@@ -21,6 +21,7 @@ from stkit.pipeline._steps import Context
 from stkit.pipeline._tables import CSV_FILES, csv_tables
 from stkit.pipeline._workers import Pool, connect, resumable
 from stkit.pipeline._workspace import Workspace
+from stkit.report import Kernel
 
 RESULTS = ("results.h5ad", "center.h5ad", *CSV_FILES)
 DEFAULTS = Options()
@@ -34,27 +35,33 @@ def run(
     name: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
+    kernel: Kernel | None = None,
 ) -> Path:
     """Analyse one dataset into the folder `out`, reusing whatever an earlier run there still has right.
 
     `sources` comes from `stkit.io.sources` or `read_sheet`. With `workers` or a Dask `scheduler`, pairs of slices
-    are aligned in parallel.
+    are aligned in parallel. `kernel` is as for `stkit.report.build`.
     """
     _reports.check(options)
     with connect(workers, scheduler) as pool:
-        return run_dataset(sources, Path(out).absolute(), options, name, pool)
+        return run_dataset(sources, Path(out).absolute(), options, name, pool, kernel)
 
 
-def demo(out: str | Path) -> Path:
+def demo(out: str | Path, *, kernel: Kernel | None = None) -> Path:
     """Run everything on four simulated sections, which are turned, bent and torn."""
     adata = datasets.layered_tissue(bend=0.03, tear=0.12)
     with TemporaryDirectory() as folder:
         io.save(adata, path := Path(folder, "simulated.h5ad"))
-        return run(io.sources([path]), out, name="Simulated cortex")
+        return run(io.sources([path]), out, name="Simulated cortex", kernel=kernel)
 
 
 def run_dataset(
-    sources: Sequence[io.Source], out: Path, options: Options, name: str | None, pool: Pool
+    sources: Sequence[io.Source],
+    out: Path,
+    options: Options,
+    name: str | None,
+    pool: Pool,
+    kernel: Kernel | None = None,
 ) -> Path:
     """`run`, on a pool that is already connected."""
     for source in sources:
@@ -63,11 +70,10 @@ def run_dataset(
     with Workspace.open(out) as workspace, ExitStack() as stack:
         workspace.check_free(*RESULTS, *_reports.MAIN)
         inputs = [source_key(source) for source in sources], _parameters(options), name
-        kernel = None
         is_current = workspace.is_current(fingerprint(inputs, _reports.edits_hash(out)), *RESULTS)
         if options.landmarks or not is_current:
-            if options.template is not None:
-                kernel = stack.enter_context(report.Kernel(out))  # it imports while the analysis runs
+            if options.template and not kernel:
+                kernel = stack.enter_context(Kernel())  # it imports while the analysis runs
             allow_disjoint = "X" not in options.representations
             slices = Slices(sources, workspace, min_slices=options.min_slices, allow_disjoint=allow_disjoint)
             _write_results(slices, workspace, options, name, pool, inputs)
