@@ -28,7 +28,6 @@ ALIGNED = "spatial_aligned"
 RIGID = "spatial_rigid"
 SPATIAL_3D = "spatial_3d"
 EMBEDDING = "X_tacos"
-UNAVERAGED = "_unaveraged"  # after an embedding's key: its inputs before averaging over neighbours
 UMAP = "X_umap"
 DECODER_CODE = "X_decoder"
 NMF = "X_nmf"
