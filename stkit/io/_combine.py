@@ -1,11 +1,11 @@
 """Many slices in one AnnData, on the union of their genes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData, concat
+from anndata import AnnData
 from anndata.utils import make_index_unique
 from scipy import sparse
 
@@ -36,37 +36,39 @@ def combine(slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoin
     """
     if not isinstance(slices, Mapping) or not slices:
         raise InputError("There are no named slices to combine. Pass a dictionary, like {'A': a, 'B': b}.")
-    names = [str(name) for name in slices]
-    if len(set(names)) < len(names) or not all(names):
-        raise InputError(f"The slice names {names} are empty or repeated. Give each slice its own name.")
-    parts = [_checked(name, part) for name, part in zip(names, slices.values(), strict=True)]
-    columns, measured = _match_genes(dict(zip(names, parts, strict=True)), min_slices, allow_disjoint)
-    var = _join_var(parts, columns)
-    check_size("The dataset", spots=sum(map(len, parts)), genes=len(var), slices=len(parts))
-    obs, starts = _join_obs(names, parts), np.cumsum([0, *map(len, parts)])
-    matrices = [into_columns(part.X, own, len(var)) for part, own in zip(parts, columns, strict=True)]
-    check_size("The dataset", nonzeros=sum(matrix.nnz for matrix in matrices))
-    layers = [name for name in named_layers(parts[0]) if all(name in part.layers for part in parts)]
-    arrays = [key for key in parts[0].obsm if key not in _STALE and _have_alike(parts, key)]
-    blocks = []
-    for part, matrix, own, start in zip(parts, matrices, columns, starts, strict=False):
-        blocks.append(block := AnnData(matrix, obs.iloc[start : start + len(part), :0], var[[]]))
-        block.layers.update({name: into_columns(part.layers[name], own, len(var)) for name in layers})
-        for key in arrays:
-            array = part.obsm[key]
-            block.obsm[key] = array.set_axis(block.obs_names) if isinstance(array, pd.DataFrame) else array
-        block.obsm[keys.SPATIAL] = np.asarray(part.obsm[keys.SPATIAL], float)
-    adata = concat(blocks)
-    adata.obs, adata.var = obs, var
-    images = {library_key(name): library(part) for name, part in zip(names, parts, strict=True)}
-    if any(images.values()):
-        adata.uns["spatial"] = {key: entry for key, entry in images.items() if entry}
+    named = {str(name): _checked(str(name), part) for name, part in slices.items()}
+    if len(named) < len(slices) or "" in named:
+        raise InputError(
+            f"The slice names {list(slices)} are empty or repeated. Give each slice its own name."
+        )
+    parts, (columns, measured) = list(named.values()), _match_genes(named, min_slices, allow_disjoint)
+    check_size("The dataset", spots=sum(map(len, parts)), genes=measured.shape[1], slices=len(parts))
+
+    def stack(matrices: Iterable[Any]) -> sparse.csr_matrix:
+        blocks = [into_columns(own, to, measured.shape[1]) for own, to in zip(matrices, columns, strict=True)]
+        check_size("The dataset", nonzeros=sum(block.nnz for block in blocks))
+        return sparse.vstack(blocks, "csr")
+
+    # anndata.concat would check a million spots' names three more times.
+    adata = AnnData(stack(part.X for part in parts), _join_obs(named), _join_var(parts, columns))
+    for name in named_layers(parts[0]):
+        if all(name in part.layers for part in parts):
+            adata.layers[name] = stack(part.layers[name] for part in parts)
+    adata.obsm[keys.SPATIAL] = np.vstack([part.obsm[keys.SPATIAL] for part in parts]).astype(float)
+    for key in [key for key in parts[0].obsm if key not in {*_STALE, keys.SPATIAL}]:
+        arrays = [part.obsm.get(key) for part in parts]
+        if len({np.shape(array)[1:] for array in arrays}) > 1 or any(array is None for array in arrays):
+            continue
+        if all(isinstance(array, pd.DataFrame) for array in arrays):
+            adata.obsm[key] = _join_tables(arrays).set_axis(adata.obs_names)
+        else:
+            adata.obsm[key] = (sparse.vstack if any(map(sparse.issparse, arrays)) else np.concatenate)(arrays)
+    if images := {library_key(name): entry for name, part in named.items() if (entry := library(part))}:
+        adata.uns["spatial"] = images
     if any("log1p" in part.uns for part in parts):
         adata.uns["log1p"] = {"base": None}
     _record_genes(adata, measured, [int(np.sum(own < 0)) for own in columns])
-    inputs = {
-        name: part.uns.get(keys.UNS, {}).get("inputs", ()) for name, part in zip(names, parts, strict=True)
-    }
+    inputs = {name: part.uns.get(keys.UNS, {}).get("inputs", ()) for name, part in named.items()}
     if rows := [table.assign(slice=name) for name, table in inputs.items() if len(table) == 1]:
         _access.record(adata)["inputs"] = pd.concat(rows, ignore_index=True)
     return adata
@@ -109,7 +111,7 @@ def _checked(name: str, part: AnnData) -> AnnData:
     """The slice with its counts in X."""
     if not isinstance(part, AnnData):
         raise InputError(
-            f"Slice {name!r} is a {type(part).__name__}, not an AnnData. For files use read_slices."
+            f"Slice {name!r} is a {type(part).__name__}, not AnnData. For files use read_slices."
         )
     if not part.n_obs:
         raise InputError(f"Slice {name!r} has no spots. Leave it out.")
@@ -158,22 +160,12 @@ def _match_genes(
 
 
 def _record_genes(adata: AnnData, measured: np.ndarray, lost: list[int]) -> None:
-    slices, shared = adata.obs[keys.SLICE].cat, measured.all(axis=0).sum()
-    kept = measured.sum(axis=1)
-    table = {
-        "slice": list(slices.categories),
-        "kept": kept,
-        "lost": lost,
-        "unmeasured": adata.n_vars - kept,
-        "shared": shared,
-    }
-    _access.record(adata)["genes"] = pd.DataFrame(table)
-    if any(lost):
-        log = logger.warning if max(lost) > adata.n_vars else logger.info
-        log(
-            "Up to %d genes of a slice are left out: too few slices measured them. See `min_slices`.",
-            max(lost),
-        )
+    slices, kept, shared = adata.obs[keys.SLICE].cat, measured.sum(axis=1), measured.all(axis=0).sum()
+    table = pd.DataFrame({"slice": list(slices.categories), "kept": kept, "lost": lost})
+    _access.record(adata)["genes"] = table.assign(unmeasured=adata.n_vars - kept, shared=shared)
+    if most := max(lost):
+        log = logger.warning if most > adata.n_vars else logger.info
+        log("Up to %d genes of a slice are left out: too few slices measured them. See `min_slices`.", most)
     if shared < adata.n_vars:
         panel = pd.factorize(np.array([row.tobytes() for row in measured], object))[0]
         adata.varm[keys.MEASURED] = measured[np.unique(panel, return_index=True)[1]].T.copy()
@@ -185,32 +177,29 @@ def _record_genes(adata: AnnData, measured: np.ndarray, lost: list[int]) -> None
 
 def _join_var(parts: list[AnnData], columns: list[np.ndarray]) -> pd.DataFrame:
     """Each gene as the first slice that has it describes it."""
-    tables: list[pd.DataFrame] = []
-    seen = 0
-    for part, own in zip(parts, columns, strict=True):
-        if (new := own >= seen).any() or not tables:
-            tables.append(part.var[new])
-            seen += new.sum()
-    return _join_tables(tables).set_axis(unique_names(tables[0].index.append([t.index for t in tables[1:]])))
+    seen = np.maximum.accumulate([-1, *(own.max(initial=-1) for own in columns)])
+    tables = [part.var[own > last] for part, own, last in zip(parts, columns, seen, strict=False)]
+    var = _join_tables([table for table in tables if len(table)] or tables[:1])
+    return var.set_axis(unique_names(tables[0].index.append([table.index for table in tables[1:]])))
 
 
-def _join_obs(names: list[str], parts: list[AnnData]) -> pd.DataFrame:
+def _join_obs(slices: dict[str, AnnData]) -> pd.DataFrame:
     tables = []
-    for part in parts:
-        stale = [*_STALE, keys.SLICE, *([keys.PANEL] if keys.MEASURED in part.varm else [])]
+    for part in slices.values():
+        stale = [*_STALE, keys.SLICE, "barcode", *([keys.PANEL] if keys.MEASURED in part.varm else [])]
         tables.append(part.obs.drop(columns=stale, errors="ignore"))
-    obs = _join_tables([table.drop(columns="barcode", errors="ignore") for table in tables])
-    given = [table.get(keys.CONDITION) for table in tables if keys.CONDITION in table]
+    obs, given = _join_tables(tables), [table[keys.CONDITION] for table in tables if keys.CONDITION in table]
     if given and not pd.api.types.is_numeric_dtype(obs[keys.CONDITION]):
         # The first condition is the reference: first among a slice's categories, or else among the slices.
         order = [c.cat.categories if c.dtype == "category" else c.dropna().unique() for c in given]
-        categories = pd.unique(np.concatenate([np.asarray(values, str) for values in order]).astype(object))
+        categories = list(dict.fromkeys(str(value) for values in order for value in values))
         obs[keys.CONDITION] = pd.Categorical(obs[keys.CONDITION].astype("string").astype(object), categories)
-    codes = np.repeat(np.arange(len(names)), [len(table) for table in tables])
-    obs.insert(0, keys.SLICE, pd.Categorical.from_codes(codes, names, ordered=True))
+    codes = np.repeat(np.arange(len(slices)), list(map(len, tables)))
+    obs.insert(0, keys.SLICE, pd.Categorical.from_codes(codes, list(slices), ordered=True))
+    obs["barcode"] = np.concatenate([p.obs.get("barcode", p.obs_names).astype(str) for p in slices.values()])
     spots = pd.Index(np.concatenate([table.index.astype(str) for table in tables]), dtype=object)
-    obs["barcode"] = np.concatenate([table.get("barcode", table.index).astype(str) for table in tables])
-    obs.index = spots if spots.is_unique else unique_names(spots + "-" + np.array(names, dtype=object)[codes])
+    suffixes = np.array([f"-{name}" for name in slices], object)
+    obs.index = spots if spots.is_unique else unique_names(spots + suffixes[codes])
     return obs
 
 
@@ -230,9 +219,3 @@ def _join_tables(tables: list[pd.DataFrame]) -> pd.DataFrame:
             texts = [t.get(key, pd.Series(None, t.index, object)).astype("string") for t in tables]
             joined[key] = pd.concat(texts, ignore_index=True).astype(object).astype("category")
     return pd.DataFrame(joined, pd.RangeIndex(sum(map(len, tables))))
-
-
-def _have_alike(parts: list[AnnData], key: str) -> bool:
-    """Whether all slices have `obsm[key]`, in one width, and as tables or as arrays."""
-    arrays = [part.obsm.get(key) for part in parts]
-    return len({(isinstance(array, pd.DataFrame), np.shape(array)[1:]) for array in arrays}) == 1

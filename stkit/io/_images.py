@@ -21,10 +21,8 @@ def library_key(slice_name: str) -> str:
 
 def library(adata: AnnData, slice_name: str | None = None) -> dict[str, Any]:
     """The entry of `uns["spatial"]` for the named slice, or for data that is a single slice."""
-    stored = adata.uns.get("spatial")
-    entries = (
-        {k: v for k, v in stored.items() if isinstance(v, Mapping)} if isinstance(stored, Mapping) else {}
-    )
+    stored = adata.uns["spatial"] if isinstance(adata.uns.get("spatial"), Mapping) else {}
+    entries = {key: entry for key, entry in stored.items() if isinstance(entry, Mapping)}
     if keys.SLICE in adata.obs:
         name = str(adata.obs[keys.SLICE].iloc[0]) if slice_name is None else slice_name
         combined = "genes" in adata.uns.get(keys.UNS, {})  # then a lone image may be another slice's
@@ -40,11 +38,8 @@ def tissue_image(adata: AnnData, slice_name: str | None = None) -> tuple[np.ndar
     """
     entry = library(adata, slice_name)
     for size in ("hires", "lowres"):
-        image, scale = (
-            entry.get("images", {}).get(size),
-            entry.get("scalefactors", {}).get(f"tissue_{size}_scalef"),
-        )
-        if image is not None and scale:
+        scale = entry.get("scalefactors", {}).get(f"tissue_{size}_scalef")
+        if scale and (image := entry.get("images", {}).get(size)) is not None:
             return np.asarray(image), float(scale)
     return None
 

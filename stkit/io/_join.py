@@ -33,6 +33,12 @@ def is_name(column: object) -> bool:
     return bool(re.fullmatch(_NAME, plain(column)))
 
 
+def lists_names(column: pd.Series) -> bool:
+    """Whether a column could name its rows: it holds words or whole numbers, and another in each row."""
+    fractions = (is_number(cell) and not cell.isdigit() for cell in map(str, column))
+    return column.is_unique and not _axes.is_axis(column.name) and not any(fractions)
+
+
 def read_positions(found: Located) -> pd.DataFrame:
     """The coordinates file, which has columns of x and y."""
     path = found.files["coordinates"]
@@ -49,9 +55,8 @@ def read_positions(found: Located) -> pd.DataFrame:
 
     table = _text.read_table(path, "a table of positions", keep=keep)
     if all(re.fullmatch(r"v?\d?", plain(name)) for name in table):
-        first = table.iloc[:, 0].astype(str)
         layouts = {2: ["x", "y"], 3: ["x", "y", "z"]}
-        if not is_number(first.iloc[-1]) or (first.is_unique and first.str.isdigit().all()):
+        if not is_number(str(table.iloc[-1, 0])) or lists_names(table.iloc[:, 0]):
             layouts |= {3: ["barcode", "x", "y"], 4: ["barcode", "x", "y", "z"], 6: _VISIUM}
         table.columns = layouts.get(table.shape[1], table.columns)
     if not (axes := _axes.axes(table, found.spatial_key)):
@@ -84,7 +89,7 @@ def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None
     options = {name: table[name] for name in columns if table[name].dtype.kind != "f" or is_name(name)}
     if all(grid := [heading(table, axis) for axis in "xy"]) and _axes.XY_IN_NAME.search(names[0]):
         options[_ST_GRID] = pd.Series([f"{x:.0f}x{y:.0f}" for x, y in _axes.xy_of(table, grid, path)])
-    rows, key, twice = np.full(len(names), -1), None, []
+    rows, key, twice = np.full(len(names), -1), None, pd.Index([])
     for loosely, name in product((False, True), options):
         ours, theirs = names, pd.Index(options[name].astype(str), dtype=object)
         if loosely:
@@ -95,7 +100,7 @@ def match_rows(names: pd.Index, table: pd.DataFrame, path: Path, key: Any = None
         at = np.r_[np.flatnonzero(~repeats), -1][theirs[~repeats].get_indexer(ours)]
         if np.sum(at >= 0) > np.sum(rows >= 0) and not (loosely and ours.has_duplicates):
             rows, key = at, name
-            twice = theirs[repeats & theirs.isin(ours) & ~table.duplicated()] if repeats.any() else []
+            twice = theirs[repeats & theirs.isin(ours) & ~table.duplicated()] if repeats.any() else theirs[:0]
         if np.sum(rows >= 0) >= min(len(names), len(table)):
             break
     if len(twice):
@@ -127,7 +132,7 @@ def join_positions(adata: AnnData, table: pd.DataFrame, found: Located, *, named
     rows, key = match_rows(names, table, path, told) if named else (np.full(len(names), -1), None)
     n_found = int(np.sum(rows >= 0))
     if n_found < len(names) and not (told and n_found):
-        ids = [name for name in table if name not in axes and (name == key or _lists_spots(table[name]))]
+        ids = [name for name in table if name not in axes and (name == key or lists_names(table[name]))]
         # Row numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs. So do rounded positions.
         numbered = is_row_numbers(names)
         by_chance = len(table) == len(names) and (numbered or (key == _ST_GRID and plain(axes[0]) == "x"))
@@ -145,11 +150,6 @@ def join_positions(adata: AnnData, table: pd.DataFrame, found: Located, *, named
     if (found.kind, axes[0]) in _IN_MICROMETRES:
         adata.obs[keys.UM_PER_UNIT] = 1.0
     return place(adata, np.where(rows[:, None] >= 0, xy[rows], np.nan), path, axes[0])
-
-
-def _lists_spots(column: pd.Series) -> bool:
-    named = is_name(column.name) or not is_number(str(column.iloc[0]))
-    return named and not _axes.is_axis(column.name) and column.is_unique
 
 
 def _rows_in_order(names: pd.Index, ids: pd.DataFrame, xy: np.ndarray, path: Path) -> np.ndarray:

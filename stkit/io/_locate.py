@@ -201,7 +201,7 @@ def _positions_by_header(counts: Path, sample: str, listing: list[Path]) -> dict
         and len(tables) < 6
         and all(_axes.axes(head) or len(head) < 7 for head in map(_header, tables))
     ):
-        numbers = [], re.findall(r"\d+", sample)
+        numbers = [[], re.findall(r"\d+", sample)]
         ours = [file for file in tables if not owners.get(file) and re.findall(r"\d+", file.name) in numbers]
         ours = [file for file in ours if tables[file] or len(_header(file)) < 40]
     placed = [file for file in ours if tables[file] == _POSITIONS or _axes.axes(_header(file))]

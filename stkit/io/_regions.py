@@ -1,8 +1,6 @@
 """Regions as GeoJSON, from and to QuPath, in a slice's own coordinates."""
 
 import json
-import logging
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,12 @@ from anndata import AnnData
 from stkit import _access, keys
 from stkit.errors import InputError
 from stkit.io._atomic import atomic
-
-logger = logging.getLogger(__name__)
+from stkit.io._text import PathLike, logger, reading
 
 
 def read_regions(
     adata: AnnData,
-    path: str | PathLike[str],
+    path: PathLike,
     *,
     slice: str | None = None,
     scale: float = 1.0,
@@ -63,7 +60,7 @@ def read_regions(
 def write_regions(
     adata: AnnData,
     groupby: str,
-    path: str | PathLike[str],
+    path: PathLike,
     *,
     slice: str | None = None,
     scale: float = 1.0,
@@ -78,17 +75,10 @@ def write_regions(
 
     rows, xy = _slice_positions(adata, slice, scale, slice_key, spatial_key)
     labels = pd.Categorical(_access.lookup(adata.obs, groupby, "obs"))
-    features = [
-        {
-            "type": "Feature",
-            "geometry": area.__geo_interface__,
-            "properties": {
-                "objectType": "annotation",
-                "classification": {"name": str(labels.categories[code])},
-            },
-        }
-        for code, area in outlines(xy, labels.codes[rows]).items()
-    ]
+    features = []
+    for code, area in outlines(xy, labels.codes[rows]).items():
+        properties = {"objectType": "annotation", "classification": {"name": str(labels.categories[code])}}
+        features.append({"type": "Feature", "geometry": area.__geo_interface__, "properties": properties})
     if not features:
         raise InputError(f"No spot of this slice has a value in obs[{groupby!r}], so there is no region.")
     with atomic(path) as temporary:
@@ -112,20 +102,13 @@ def _read_polygons(path: Path) -> tuple[list[str], np.ndarray]:
     """The label and area of each feature. QuPath writes a collection, a list of features, or a single one."""
     import shapely
 
-    try:
+    with reading(path, "uncompressed GeoJSON, as QuPath exports it"):
         content = json.loads(path.read_bytes())
         features = content if isinstance(content, list) else content.get("features", [content])
         names = np.array([_label(feature.get("properties") or {}) for feature in features], object)
-        shapes = [feature.get("geometry", feature) for feature in features]
-        areas = shapely.make_valid(
-            [shapely.geometry.shape(shape) if shape else None for shape in shapes], method="structure"
-        )
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError) as error:
-        raise InputError(
-            f"{path} is not GeoJSON ({error}). In QuPath, export the objects as uncompressed GeoJSON."
-        ) from error
+        outlines = [feature.get("geometry", feature) for feature in features]
+        shapes = [shapely.geometry.shape(outline) if outline else None for outline in outlines]
+        areas = shapely.make_valid(shapes, method="structure")
     has_area = shapely.area(areas) > 0
     if not has_area.any():
         raise InputError(f"{path} holds no polygon. Points and lines enclose no spots.")

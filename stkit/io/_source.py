@@ -179,7 +179,7 @@ def _may_hold_sections(found: Located) -> bool:
     columns: list[tuple[str, ...]] = []
     if found.kind == "table":
         rows = first_rows(found.files["counts"])
-        columns += compress(zip(*rows, strict=False), _tables.text_columns(rows, found))
+        columns += compress(zip(*rows, strict=False), np.logical_or(*_tables.text_columns(rows, found)))
     if found.kind in ("table", "tenx") and re.search(r"^(?!cells|.*tissue_pos).*\.(csv|t|xlsx)", path.name):
         columns += zip(*first_rows(path), strict=False)
     repeating = [name for name, *cells in columns if len(set(cells)) < len(cells) - 1 and name != "selected"]

@@ -62,18 +62,16 @@ def _storable(part: Any) -> Any:
     if isinstance(part, dict):
         return {key: _storable(value) for key, value in part.items()}
     if isinstance(part, pd.DataFrame):
-        columns = {
-            name: pd.Series(_storable(column), copy=False)
-            for name, column in part.reset_index(drop=True).items()
-        }
-        return pd.DataFrame(columns, pd.RangeIndex(len(part)), copy=False).set_axis(_storable(part.index))
-    if not isinstance(part, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return part
-    if part.dtype == "category":
+        table = part.copy(deep=False)
+        for name in [name for name, dtype in part.dtypes.items() if dtype.kind == "O"]:
+            table[name] = _storable(part[name])
+        table.index = _storable(part.index)
+        return table
+    if isinstance(part, pd.Series | pd.Index | pd.api.extensions.ExtensionArray) and part.dtype.kind == "O":
+        if part.dtype != "category" and not part.isna().any():
+            return part.astype(object)
         values = pd.Categorical(part)
         return values.rename_categories(_storable(values.categories))
-    if pd.api.types.is_string_dtype(part.dtype):
-        return _storable(part.astype("category")) if part.isna().any() else part.astype(object)
     return part
 
 

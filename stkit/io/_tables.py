@@ -13,8 +13,9 @@ from scipy import sparse
 from stkit import keys
 from stkit.errors import InputError
 from stkit.io import _axes, _join, _text
+from stkit.io._join import is_name, lists_names
 from stkit.io._locate import Located
-from stkit.io._text import examples, heading, is_number
+from stkit.io._text import examples, heading, is_number, logger
 from stkit.io._tidy import assemble
 from stkit.pp._genes import is_row_numbers
 
@@ -45,33 +46,23 @@ def read_count_table(found: Located) -> AnnData:
     def merit(name: Any) -> tuple[Any, ...]:
         return notes[name].is_unique, like_spots(notes[name].array), not is_number(notes[name].iloc[0])
 
-    options = (
-        [found.barcode_key] if found.barcode_key in notes else [n for n in notes if _has_names(notes[n])]
-    )
-    key = max(options, key=merit, default=None)
+    options = [name for name in notes if any(notes[name]) and (is_name(name) or lists_names(notes[name]))]
+    key = found.barcode_key if found.barcode_key in notes else max(options, key=merit, default=None)
     rows = pd.Index(np.arange(len(notes)).astype(str) if key is None else notes[key], dtype=object)
-    axes, headed_by_gene = (
-        _axes.axes(notes, found.spatial_key),
-        heading(notes, "(gene|symbol)(id|name|symbol)?s?"),
-    )
-    if not axes and (
-        headed_by_gene or ((evidence := like_spots(rows))[0] < 1 and like_spots(columns) > evidence)
-    ):
-        var = pd.DataFrame(index=rows)
-        for name, pattern in (("gene_ids", "geneids?"), ("gene_symbols", "genenames?|(gene)?symbols?")):
-            if column := heading(notes.columns.drop(key, errors="ignore"), pattern):
-                var[name] = notes[column].to_numpy()
+    axes = _axes.axes(notes, found.spatial_key)
+    others = notes.drop(columns=[key, "", *axes], errors="ignore")
+    by_gene, evidence = heading(notes, "(gene|symbol)(id|name|symbol)?s?"), like_spots(rows)
+    if not axes and (by_gene or (evidence[0] < 1 and like_spots(columns) > evidence)):
         genes = ~rows.isin(_annotations(list(rows), found))
-        adata, named = assemble((values if genes.all() else values[genes]).T, columns, var[genes], path), True
+        values, var = values if genes.all() else values[genes], others.set_axis(rows.rename(None))[genes]
+        adata, named = assemble(values.T, columns, var, path), True
     else:
         if (measured := _is_measurement(values)).any():
-            _text.logger.warning(
-                "%s: %s hold no counts, and are in obs.", path, examples(columns[measured], 20)
-            )
-            notes[columns[measured]] = values[:, measured].toarray()
+            logger.warning("%s: %s hold no counts, and are in obs.", path, examples(columns[measured], 20))
+            others[columns[measured]] = values[:, measured].toarray()
             values, columns = values[:, ~measured], columns[~measured]
         adata, named = assemble(values, rows, pd.DataFrame(index=columns), path), key is not None
-        _join.annotate(adata, notes.drop(columns=[key, *axes], errors="ignore"), path)
+        _join.annotate(adata, others, path)
     if beside:
         return _join.join_positions(adata, table, found, named=named)
     xy = _axes.xy_of(notes, axes, path) if axes else _axes.xy_in_names(adata.obs_names)
@@ -83,22 +74,21 @@ def read_count_table(found: Located) -> AnnData:
     return _join.place(adata, xy, path, *axes[:1])
 
 
-def text_columns(rows: list[list[str]], found: Located, shared: Container[str] = ()) -> np.ndarray:
-    """Which columns of a count table hold no counts, by its first rows.
+def text_columns(rows: list[list[str]], found: Located, shared: Container[str] = ()) -> tuple[Any, Any]:
+    """Which columns hold no counts, by a table's first rows, and which few more they cut off from the genes.
 
     A leading column is no gene if the table of positions `shared` its heading.
     """
     head, *sample = rows
     named = {"", *_annotations(head, found), *(name for name in head[:3] if name in shared)}
     is_text = np.array([name in named for name in head])
-    for n, cells in enumerate(zip(*sample, strict=False)):
-        if n < len(head) and not cells[0].isdigit() and not any(map(is_number, cells)):
+    is_text[0] |= is_name(head[0])
+    for n, cells in zip(range(len(head)), zip(*sample, strict=False), strict=False):
+        if not cells[0].isdigit() and not any(map(is_number, cells)):
             is_text[n] |= not set(cells) <= set(_text.MISSING)
-    is_text[0] |= _join.is_name(head[0])
-    # Genes stand together, so a few columns that annotations cut off from them are annotations too.
     run = np.cumsum(is_text)
     apart = ~is_text & (run != np.bincount(run, ~is_text).argmax())
-    return is_text | (apart & (apart.sum() <= min(_MOST_NOTES, 0.4 * np.sum(~is_text))))
+    return is_text, apart & (apart.sum() <= min(_MOST_NOTES, 0.4 * np.sum(~is_text)))
 
 
 def _annotations(head: list[str], found: Located) -> list[str]:
@@ -121,12 +111,13 @@ def _read_counts(found: Located, shared: Container[str] = ()) -> tuple[Any, pd.I
     """A table's numbers, their headings, and its other columns."""
     path = found.files["counts"]
     rows = _text.first_rows(path)
-    head, is_text = pd.Index(rows[0], dtype=object), text_columns(rows, found, shared)
+    head, (is_text, apart) = pd.Index(rows[0], dtype=object), text_columns(rows, found, shared)
+    if apart.any():
+        logger.warning("%s: %s stand apart from the genes, and are in obs.", path, examples(head[apart], 20))
+    is_text |= apart
     values, notes = _text.read_matrix(path, np.r_[True, is_text[1:]])
-    if not is_text[0]:  # a first column of numbers is a gene, unless it has a different one for every row
-        first = notes[head[0]]
-        is_text[0] = len(first) >= 20 and first.is_unique and first.str.isdigit().all()
-    if not is_text[0]:
+    is_text[0] = is_text[0] or (len(notes) >= 20 and lists_names(notes[head[0]]))
+    if not is_text[0]:  # the first column is a gene after all
         counts = _text.numbers(notes.pop(head[0]), path, counts=True)
         values = sparse.hstack([sparse.csr_matrix(counts[:, None]), values], "csr")
     columns = head[~is_text]
@@ -134,12 +125,6 @@ def _read_counts(found: Located, shared: Container[str] = ()) -> tuple[Any, pd.I
         raise InputError(f"{path} is not a count table. It needs one row of names, and numbers below it.")
     total = notes.isin(["Total", "total", "TOTAL"]).any(axis=1).to_numpy()
     return values[~total] if total.any() else values, columns, notes[~total].copy()
-
-
-def _has_names(column: pd.Series) -> bool:
-    fractions = any(is_number(cell) and not cell.isdigit() for cell in column[:8])
-    distinct = _join.is_name(column.name) or (not fractions and column.is_unique)
-    return distinct and any(column) and not _axes.is_axis(column.name)
 
 
 def _is_measurement(values: sparse.csr_matrix) -> np.ndarray:

@@ -185,7 +185,8 @@ def _frame(cells: list[str], lines: list[int], headings: list[Any], path: Path, 
 def read_matrix(path: Path, is_text: np.ndarray) -> tuple[sparse.csr_matrix, pd.DataFrame]:
     """The numbers of a wide table, read a block at a time, and the columns that `is_text` marks."""
     width, columns = len(is_text), np.cumsum(~is_text) - 1
-    blocks, numbered, cells = [], [], []
+    blocks, cells = [], []
+    numbered: list[int] = []
     with _open_table(path, "a count table") as (separator, (head, *_), start, lines):
         rest = (item for item in islice(enumerate(lines, start), 1, None) if item[1].strip(_BLANK))
         while block := dict(islice(rest, 1 + _BLOCK // width)):

@@ -86,4 +86,4 @@ def _by_symbol(var: pd.DataFrame) -> pd.DataFrame:
     if np.mean(symbols == ids) > 0.5:
         return var
     var = var if "gene_ids" in var or var.index.str.isdigit().all() else var.assign(gene_ids=ids)
-    return var.set_axis(unique_names(pd.Index(np.where(symbols == "", ids, symbols))))
+    return var.set_axis(np.where(symbols == "", ids, symbols))

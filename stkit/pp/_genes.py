@@ -11,8 +11,8 @@ from stkit import _access
 from stkit.errors import InputError
 
 ENSEMBL = re.compile(r"^(ENS[A-Z]*G\d+)(?:\.\d+)?$")
-_ID_COLUMN = re.compile(r"(?i)(gene|feature|ensembl)_?ids?|ensembl|accession")
-_SYMBOL_COLUMN = re.compile(r"(?i)(.*gene|feature)_?(symbol|name)s?|symbols?")
+_ID_COLUMN = re.compile(r"(?i)(gene|feature|ensembl)[ ._]?ids?|ensembl|accession")
+_SYMBOL_COLUMN = re.compile(r"(?i)(.*gene|feature)[ ._]?(symbol|name)s?|symbols?")
 
 
 def shared_genes(a: AnnData, b: AnnData) -> tuple[np.ndarray, np.ndarray]:

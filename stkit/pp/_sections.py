@@ -43,6 +43,8 @@ def find_sections(obs: pd.DataFrame, xy: np.ndarray, key: str | None = None, lik
         names = [key]
     else:
         names = [] if key == keys.SLICE else [name.strip() for name in key.split(",")]
+    if not names:
+        return None
     columns = _columns(obs, xy, names)
     for name, column in columns.items():
         if column.isna().any():

@@ -79,8 +79,8 @@ def test_reading_again_replaces_only_that_slice(adata, tmp_path):
         (feature(shapely.box(50, 50, 90, 90)), {"slice": "A"}, "`scale`"),
         (feature(shapely.LineString([(0, 0), (5, 5)])), {"slice": "A"}, "no polygon"),
         ({"type": "FeatureCollection", "features": []}, {"slice": "A"}, "no polygon"),
-        ({"spots": [1, 2]}, {"slice": "A"}, "not GeoJSON"),
-        ([1, 2], {"slice": "A"}, "not GeoJSON"),
+        ({"spots": [1, 2]}, {"slice": "A"}, "cannot be read as.*GeoJSON"),
+        ([1, 2], {"slice": "A"}, "cannot be read as.*GeoJSON"),
     ],
 )
 def test_bad_input_changes_nothing(adata, tmp_path, content, options, message):

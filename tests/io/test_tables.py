@@ -67,7 +67,7 @@ def test_genes_in_rows_with_ids_repeats_and_names_that_r_changed(write):
     adata = io.read_slice(write("a.csv", text), coordinates=write("xy.csv", XY))
     assert_array_equal(adata.X.toarray(), TRUE_COUNTS)
     assert_allclose(adata.obsm["spatial"], TRUE_XY)
-    assert list(adata.var["gene_symbols"]) == ["A", "A", "B"]
+    assert adata.var["gene_ids"].to_dict() == {"A": "E1", "A-1": "E2", "B": "E3"}
 
 
 def test_repeated_symbols_and_genes_named_like_axes_are_kept(write):
