@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from io import BytesIO, StringIO, TextIOWrapper
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +28,6 @@ logger = logging.getLogger("stkit")
 
 MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
 _BLANK = ' \t\n,;"'
-_GROUPED = r"-?[1-9]\d{0,2}[.,]\d{3}"  # a fraction, or thousands
 _BLOCK = 1_000_000  # fields held as text at a time
 
 
@@ -184,31 +183,34 @@ def _frame(cells: list[str], lines: list[int], headings: list[Any], path: Path, 
 
 def read_matrix(path: Path, is_text: np.ndarray) -> tuple[sparse.csr_matrix, pd.DataFrame]:
     """The numbers of a wide table, read a block at a time, and the columns that `is_text` marks."""
-    width, columns = len(is_text), np.cumsum(~is_text) - 1
-    blocks, cells = [], []
-    numbered: list[int] = []
     with _open_table(path, "a count table") as (separator, (head, *_), start, lines):
         rest = (item for item in islice(enumerate(lines, start), 1, None) if item[1].strip(_BLANK))
-        while block := dict(islice(rest, 1 + _BLOCK // width)):
-            # This is 2 to 5 times as fast as numpy's or Python's parser, mostly because "0" is never converted.
-            rows = compute.split_pattern(
-                pyarrow.array([line.rstrip("\n") for line in block.values()]), separator
-            )
-            if (rows.value_lengths().to_numpy() != width).any():  # quotes may hold a separator
-                quoted = zip(block, _split(block.values(), separator), strict=False)
-                rows = pyarrow.array(_fitted(row, width, False, f"{path}, line {n}") for n, row in quoted)
-            fields, in_text = rows.flatten(), np.tile(is_text, len(rows))
-            at = np.flatnonzero(np.asarray(compute.not_equal(fields, "0")) & ~in_text)
-            row, column = np.divmod(at, width)
-            text = pd.Series(fields.take(at), np.array(list(block))[row], "string[pyarrow]")
-            stored = numbers(text, path, counts=True), (row, columns[column])
-            blocks.append(sparse.csr_matrix(stored, (len(rows), columns[-1] + 1), np.float32))
-            blocks[-1].eliminate_zeros()
-            cells += compute.ascii_trim(fields.filter(in_text), ' "').to_pylist()
-            numbered += block
-            check_size(str(path), spots=max(len(numbered), width), nonzeros=sum(part.nnz for part in blocks))
-        notes = _frame(cells, numbered, [head[n] for n in np.flatnonzero(is_text)], path, separator)
+        blocks, cells, numbered = [], [], []
+        while block := dict(islice(rest, 1 + _BLOCK // len(head))):
+            values, text = _parse(block, is_text, separator, path)
+            blocks.append(values)
+            cells.extend(text)
+            numbered.extend(block)
+            check_size(str(path), spots=max(len(numbered), len(head)), nonzeros=sum(b.nnz for b in blocks))
+        notes = _frame(cells, numbered, list(compress(head, is_text)), path, separator)
         return sparse.vstack(blocks, format="csr"), notes
+
+
+def _parse(block: dict[int, str], is_text: np.ndarray, separator: str, path: Path) -> tuple[Any, list[str]]:
+    """The numbers and the text of some numbered lines. numpy's and Python's parsers take 2 to 5 times as long."""
+    width, columns = len(is_text), np.cumsum(~is_text) - 1
+    rows = compute.split_pattern(pyarrow.array([line.rstrip("\n") for line in block.values()]), separator)
+    if (rows.value_lengths().to_numpy() != width).any():  # quotes may hold a separator
+        quoted = zip(block, _split(block.values(), separator), strict=False)
+        rows = pyarrow.array(_fitted(row, width, False, f"{path}, line {n}") for n, row in quoted)
+    fields, in_text = rows.flatten(), np.tile(is_text, len(rows))
+    at = np.flatnonzero(np.asarray(compute.not_equal(fields, "0")) & ~in_text)
+    starts = np.searchsorted(at, np.arange(len(rows) + 1) * width)
+    filled = pd.Series(fields.take(at), np.repeat(list(block), np.diff(starts)), "string[pyarrow]")
+    stored = numbers(filled, path, counts=True), columns[at % width], starts
+    values = sparse.csr_matrix(stored, (len(rows), columns[-1] + 1), np.float32)
+    values.eliminate_zeros()
+    return values.copy(), compute.ascii_trim(fields.take(np.flatnonzero(in_text)), ' "').to_pylist()
 
 
 def numbers(column: pd.Series, path: Path, _: object = None, *, counts: bool = False) -> np.ndarray:
@@ -218,26 +220,26 @@ def numbers(column: pd.Series, path: Path, _: object = None, *, counts: bool = F
     """
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float)
-    codes, distinct = column.astype("string[pyarrow]").fillna("").array.factorize()
-    text = (
-        pd.Series(distinct).str.strip(' "').str.replace("−", "-").str.replace("[\xa0\u202f]", "", regex=True)
-    )
+    codes, distinct = column.astype("string[pyarrow]").array.factorize(use_na_sentinel=False)
+    text = compute.utf8_trim(pyarrow.array(distinct).fill_null(""), ' "')
+    text = compute.replace_substring_regex(compute.replace_substring(text, "−", "-"), "[\xa0\u202f]", "")
 
-    def refuse(wrong: Any, cause: str) -> None:
-        if wrong.any():
-            at = np.asarray(wrong, bool)[codes].argmax()
+    def has(pattern: str) -> np.ndarray:
+        return np.asarray(compute.match_substring_regex(text, pattern))
+
+    def refuse(wrong: np.ndarray, cause: str) -> None:
+        for at in np.flatnonzero(wrong[codes]) if wrong.any() else ():
             raise InputError(f"{path}, line {column.index[at]}: {column.iloc[at]!r} {cause}.")
 
-    comma, point = (text.str.contains(mark, regex=False) for mark in ",.")
-    marked, semicolons = comma | point, column.attrs.get("separator") == ";"
+    comma, point, semicolons = has(","), has(r"\."), column.attrs.get("separator") == ";"
     if comma.any() or (point.any() and (counts or semicolons)):
-        doubt = counts or text.str.fullmatch(r"\d{3}").any() or (comma.any() and not semicolons)
-        both = text[comma & point].str.extract(r"^-?\d{1,3}(?:([.,])\d{3})+[.,]\d+$")[0].dropna()
-        if len(both):  # 1,234.5 shows which mark groups thousands
-            text = text.str.replace(rf"[{both.iloc[0]}](\d\d\d)", r"\1", regex=True)
-        elif (comma.any() and point.any()) or (doubt and text[marked].str.fullmatch(_GROUPED).all()):
-            refuse(marked, "may hold a thousands separator. Write numbers without one, like 1234.5")
-        text = text.str.replace(",", ".")
-    valid = text.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-    refuse(~valid & (counts | ~text.isin(MISSING)), "is not a finite number. Correct it")
-    return text.where(valid).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)[codes]
+        doubt = counts or has(r"^\d{3}$").any() or (comma.any() and not semicolons)
+        grouped = has(r"^-?[1-9]\d{0,2}[.,]\d{3}$") == comma | point  # each could be a fraction, or thousands
+        if both := [a for a, b in (",.", ".,") if has(rf"^-?\d{{1,3}}([{a}]\d{{3}})+[{b}]\d+$").any()]:
+            text = compute.replace_substring_regex(text, rf"[{both[0]}](\d{{3}})", r"\1")
+        elif (comma.any() and point.any()) or (doubt and grouped.all()):
+            refuse(comma | point, "may hold a thousands separator. Write numbers without one, like 1234.5")
+        text = compute.replace_substring(text, ",", ".")
+    valid = has(r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    refuse(~valid & (counts | ~has(f"^({'|'.join(MISSING)})$")), "is not a finite number. Correct it")
+    return np.asarray(compute.if_else(valid, text, "nan").cast(pyarrow.float64()))[codes]
