@@ -180,6 +180,16 @@ def stored_center(centre: AnnData) -> dict[str, Any]:
     return centre.uns[keys.UNS][CENTER]
 
 
+def stored_plans(adata: AnnData, centre: AnnData) -> sparse.csr_matrix:
+    """The plans from the centre's spots to all spots, or an error if a later call has replaced them."""
+    record = stored_center(centre)
+    template = _access.slice_rows(adata, record["parameters"]["slice_key"]).get(record["template"], [])
+    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
+    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
+        raise InputError("This is not the latest centre of these slices. Run stkit.tl.center again.")
+    return plans
+
+
 def read_slices(adata: AnnData, names: Iterable[str], parameters: Mapping[str, Any]) -> dict[str, Slice]:
     """The named slices' checked arrays over the genes that all measured, from where `parameters` say that they are."""
     inputs = Inputs(*(parameters.get(field.name) for field in fields(Inputs)))  # type: ignore[arg-type]

@@ -7,12 +7,13 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from stkit import _access
 from stkit._core.rows import log_normalize, row_sums
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread, spread
 from stkit.embedding.decoder import halves
-from stkit.tl._center import center_transforms, read_slices, stored_center
-from stkit.transport.center import CenterSettings, merge_pools, merge_spots, mixing
+from stkit.tl._center import center_transforms, read_slices, stored_center, stored_plans
+from stkit.transport.center import CenterSettings, merge_spots, mixing
 
 _GENES = 200
 _SPOTS = 20_000
@@ -35,35 +36,46 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
     record, moves, random = stored_center(centre), center_transforms(centre), np.random.default_rng(rng)
     names = sorted(moves, key=lambda name: name != record["template"])
     slices = list(read_slices(adata, names, record["parameters"]).values())
-    spots = sample(len(slices[0].xy), _SPOTS, random)
-    counts = slices[0].values[spots]
-    genes = np.sort(np.argsort(-np.ravel(counts.sum(axis=0)), kind="stable")[:_GENES])
-
-    def reduced(values: sparse.csr_matrix) -> sparse.csr_matrix:
-        """The scored genes, and one column for all others, which keeps each spot's depth."""
-        scored = values[:, genes]
-        return sparse.hstack([scored, (row_sums(values) - row_sums(scored))[:, None]], "csr", np.float32)
-
-    values = spread(lambda side: reduced(side.values), slices)
-    values[0], held_out = halves(values[0], random)
-    if (counts.data % 1).any() or not (len(slices) > 1 and values[0].nnz and held_out.nnz):
+    counts, plans = [side.values for side in slices], []
+    if record.get("pooled"):  # these plans follow positions, not the counts of single spots, so they can stay
+        rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
+        sampled = stored_plans(adata, centre)[sample(centre.n_obs, _SPOTS, random)]
+        reached = [np.flatnonzero(sampled.getnnz(axis=0)[rows[name]]) for name in names]
+        counts = [values[own] for values, own in zip(counts, reached, strict=True)]
+        plans = [sampled[:, rows[name][own]] for name, own in zip(names, reached, strict=True)]
+    is_whole = not (counts[0].data % 1).any()
+    genes = np.sort(np.argsort(-np.ravel(counts[0].sum(axis=0)), kind="stable")[:_GENES])
+    counts = spread(lambda values: _with_rest(values, genes), counts)
+    counts[0], held_out = halves(counts[0], random)
+    if not (is_whole and len(names) > 1 and counts[0].nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")
 
     shares = record["slices"].set_index("slice")["weight"][names].to_numpy()
-    options = {field.name: record["parameters"].get(field.name) for field in fields(CenterSettings)}
-    sides = [replace(side, values=own) for side, own in zip(slices, values, strict=True)]
-    settings = replace(CenterSettings(**options), max_rounds=1)
-    merge = merge_pools if record.get("pooled") else merge_spots
-    plans = merge(sides, [moves[name] for name in names], shares, settings).plans
-    average = mixing(plans, shares)[spots] @ sparse.vstack(values, "csr")
-    truth = _standardized(held_out[spots])
-    together, alone = (float(np.mean(truth * _standardized(guess))) for guess in (average, values[0][spots]))
+    if not plans:
+        settings = CenterSettings(*(record["parameters"].get(field.name) for field in fields(CenterSettings)))
+        sides = [replace(side, values=values) for side, values in zip(slices, counts, strict=True)]
+        plans = merge_spots(
+            sides, [moves[name] for name in names], shares, replace(settings, max_rounds=1)
+        ).plans
+    spots = sample(held_out.shape[0], _SPOTS, random)
+    average, truth = (
+        mixing(plans, shares)[spots] @ sparse.vstack(counts, "csr"),
+        _standardized(held_out[spots]),
+    )
+    together, alone = (float(np.mean(truth * _standardized(guess))) for guess in (average, counts[0][spots]))
     helps = together > alone
     statement = (
         f"Merging {'gains more than it blurs' if helps else 'blurs more than it gains'}: the template's "
         f"held-out counts correlate {together:.3f} with the centre, and {alone:.3f} with its other half."
     ) + ("" if helps else " The sections differ spot by spot, so use single slices for fine detail.")
     return pd.DataFrame([[record["specimen"], names[0], together, alone, helps, statement]], columns=_COLUMNS)
+
+
+def _with_rest(counts: sparse.csr_matrix, genes: np.ndarray) -> sparse.csr_matrix:
+    """The scored genes, and a last column for all others, which keeps each spot's depth."""
+    scored = counts[:, genes]
+    rest = np.maximum(row_sums(counts) - row_sums(scored), 0)
+    return sparse.hstack([scored, rest[:, None]], "csr", np.float32)
 
 
 def _standardized(counts: sparse.csr_matrix) -> np.ndarray:

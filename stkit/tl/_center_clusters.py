@@ -16,7 +16,7 @@ from stkit._core.rows import dense, log_normalize
 from stkit.domains.tree import by_size
 from stkit.errors import InputError
 from stkit.registration.frame import Slice
-from stkit.tl._center import CENTER, read_slices, stored_center
+from stkit.tl._center import read_slices, stored_center, stored_plans
 
 _SAMPLE = 10_000
 _MOST_CLUSTERS = 12
@@ -53,13 +53,7 @@ def center_clusters(
     _access.lookup(dict.fromkeys(["shares", "log"]), normalize, "The list of normalisations")
     if n_clusters is not None and not (isinstance(n_clusters, Integral) and 1 <= n_clusters <= centre.n_obs):
         raise InputError(f"n_clusters is {n_clusters!r}. Give a whole number from 1 to {centre.n_obs}.")
-    rows = _access.slice_rows(adata, parameters["slice_key"])
-    template = rows.get(record["template"], np.empty(0, int))
-    plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
-    if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
-        raise InputError(
-            "The centre is not the latest one made from these slices. Run stkit.tl.center again."
-        )
+    rows, plans = _access.slice_rows(adata, parameters["slice_key"]), stored_plans(adata, centre)
 
     factors, random = _access.finite_rows(centre, keys.NMF), np.random.default_rng(rng)
     shares = factors / factors.sum(axis=1, keepdims=True)

@@ -8,7 +8,8 @@ from scipy import sparse
 
 from stkit._core import points
 from stkit._core.progress import progress
-from stkit._core.rows import group_sums, log_normalize, mix_rows, row_sums, scale_rows
+from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows
+from stkit._core.sums import weighted_sums
 from stkit._core.threads import spread
 from stkit.registration.frame import Framed, Slice
 from stkit.registration.pair import CostName, overlay
@@ -150,7 +151,7 @@ def _with_varying_genes(sides: list[Framed]) -> list[Framed]:
         return sides
 
     def chi_squared(side: Framed) -> np.ndarray:
-        counts = group_sums(side.values, _neighbourhoods(side.xy))
+        counts = weighted_sums(points.averager(_neighbourhoods(side.xy)).sign(), side.values)
         expected = np.outer(counts.sum(axis=1), counts.sum(axis=0) / counts.sum())
         return ((counts - expected) ** 2 / (expected + 1)).sum(axis=0)  # the 1 quiets rare genes
 
