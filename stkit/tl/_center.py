@@ -183,7 +183,8 @@ def stored_center(centre: AnnData) -> dict[str, Any]:
 def stored_plans(adata: AnnData, centre: AnnData) -> sparse.csr_matrix:
     """The plans from the centre's spots to all spots, or an error if a later call has replaced them."""
     record = stored_center(centre)
-    template = _access.slice_rows(adata, record["parameters"]["slice_key"]).get(record["template"], [])
+    rows = _access.slice_rows(adata, record["parameters"]["slice_key"])
+    template = rows.get(record["template"], np.empty(0, int))
     plans = adata.obsp[CENTER][template] if CENTER in adata.obsp else None
     if plans is None or not plans.nnz or not adata.obs_names[template].equals(centre.obs_names):
         raise InputError("This is not the latest centre of these slices. Run stkit.tl.center again.")
