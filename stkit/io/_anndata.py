@@ -2,14 +2,14 @@
 
 import html
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import anndata
 import h5py
 import numpy as np
 import pandas as pd
+import zarr
 from anndata import AnnData
 from scipy import sparse
 
@@ -31,7 +31,12 @@ def read_anndata(found: Located, *, counts: bool = True) -> AnnData:
     """A store's table, with positions. Without `counts`, it may have only what describes the spots."""
     path, read = found.files["counts"], anndata.io.read_elem
     path = _zarr_table(path, found.bin_size) if path.is_dir() else path
-    with reading(path, "AnnData"), _open(path) as store:
+    with reading(path, "AnnData"), ExitStack() as files:
+        store = (
+            zarr.open_group(path, mode="r")
+            if path.is_dir()
+            else files.enter_context(h5py.File(unzipped(path)))
+        )
         if "obs" not in store:
             raise ValueError("it has no obs")
         if (values := store.get("X")) is not None:
@@ -51,12 +56,6 @@ def read_anndata(found: Located, *, counts: bool = True) -> AnnData:
         if LINK in adata.uns and path.is_dir() and not placed:
             return _join.place(adata, centroids(path.parent.parent, adata.obs, adata.uns[LINK]), path)
     return _with_positions(adata, found)
-
-
-def _open(path: Path) -> Any:
-    import zarr
-
-    return nullcontext(zarr.open_group(path, mode="r")) if path.is_dir() else h5py.File(unzipped(path))
 
 
 def _zarr_table(path: Path, bin_size: int | None) -> Path:

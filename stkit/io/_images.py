@@ -1,8 +1,7 @@
 """Tissue images, kept in `uns["spatial"]` as scanpy and squidpy expect them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -44,8 +43,7 @@ def tissue_image(adata: AnnData, slice_name: str | None = None) -> tuple[np.ndar
     return None
 
 
-@dataclass(frozen=True)
-class WarpedImage:
+class WarpedImage(NamedTuple):
     """An image in the aligned frame: the point (x, y) is at column and row `((x, y) - origin) * scale`."""
 
     pixels: np.ndarray

@@ -87,7 +87,7 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
             "'CSV UTF-8', and convert R objects to h5ad."
         )
     kind, sample = _COUNTS.get(pattern, "table"), _sample(counts, pattern)
-    if kind == "table" and all(heading(_header(counts), name) for name in ("geneid", "(mid|umi)counts?")):
+    if kind == "table" and heading(head := _header(counts), "geneid") and heading(head, "(mid|umi)counts?"):
         kind = "gem"
     home = counts.parents[bool(_first_match(counts.parent, [_MATRIX]))]
     formats = {file: _first_match(file, list(_COUNTS)) for file in _listing(home, _MATRIX)}

@@ -79,7 +79,7 @@ def to_spatialdata(
         regions[rows] = f"{own}_spots"
         if warped:
             spots = pd.DataFrame(transform.apply(xy[rows]), rows)
-            moved = image and vars(warp_image(adata, name, transform)).values()
+            moved = image and warp_image(adata, name, transform)
             add(f"{own}_warped", spots, radius * transform.scale, moved, {f"aligned{stack}": np.eye(3)})
     table = adata.to_memory(copy=True)
     table.uns.pop("spatialdata_attrs", None)

@@ -33,18 +33,18 @@ def read_count_table(found: Located) -> AnnData:
     table = _join.read_positions(found) if beside else pd.DataFrame()
     values, columns, notes = _read_counts(found, table.columns)
 
-    def like_spots(names: Any) -> tuple[float, float, bool]:
+    def like_spots(names: pd.Index) -> tuple[float, float, bool]:
         """The shares of names that the positions list and that are like 10x13, and whether their number fits."""
-        some = pd.Index(names[:2000], dtype=object)
-        listed = _join.match_rows(some, table, beside)[0] >= 0 if beside and not is_row_numbers(names) else 0
-        return (
-            float(np.mean(listed)),
-            np.isfinite(_axes.xy_in_names(some[:50])).mean(),
-            len(table) == len(names),
-        )
+        listed = _join.match_rows(names, table, beside)[0] >= 0 if beside and not is_row_numbers(names) else 0
+        spelt = np.isfinite(_axes.xy_in_names(names[:50]))
+        return float(np.mean(listed)), spelt.mean(), len(table) == len(names)
 
     def merit(name: Any) -> tuple[Any, ...]:
-        return notes[name].is_unique, like_spots(notes[name].array), not is_number(notes[name].iloc[0])
+        return (
+            notes[name].is_unique,
+            like_spots(pd.Index(notes[name], object)),
+            not is_number(notes[name].iloc[0]),
+        )
 
     options = [name for name in notes if any(notes[name]) and (is_name(name) or lists_names(notes[name]))]
     key = found.barcode_key if found.barcode_key in notes else max(options, key=merit, default=None)

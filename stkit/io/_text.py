@@ -28,6 +28,7 @@ logger = logging.getLogger("stkit")
 
 MISSING = ("", "NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>")
 _BLANK = ' \t\n,;"'
+_TITLE = re.compile(r'("[^"]*"|[^\t;,]+|[^\t]+\t|[^\t;]+;)[\s;,"]*')  # a line with its first field alone
 _BLOCK = 1_000_000  # fields held as text at a time
 
 
@@ -113,8 +114,7 @@ def _open_table(path: Path, kind: str) -> Iterator[tuple[str, list[list[str]], i
             raise InputError(f"{path} is empty. Download or export it again.")
         if "\0" in "".join(top):
             raise InputError(f"{path} is binary, not a text table. Save it as 'CSV UTF-8'.")
-        # A title has nothing after its first field.
-        start = next((n for n, line in enumerate(filled) if re.search(r'[\t;,][\s"]*[^\s;,"]', line)), 0)
+        start = next((n for n, line in enumerate(filled) if not _TITLE.fullmatch(line)), 0)
         sniffer = csv.Sniffer()
         sniffer.preferred = list("\t;, ")
         separator = sniffer.sniff(filled[start][:1000], "\t;, ").delimiter

@@ -196,7 +196,7 @@ def test_h5ad_needs_no_heavy_imports(tmp_path, make_slice):
     code = "import sys, stkit; stkit.io.read_slices(sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.h5ad"], text=True).split()
     assert "anndata" in modules
-    assert not {"scanpy", "squidpy", "torch"} & set(modules)
+    assert not {"numba", "scanpy", "squidpy", "torch"} & set(modules)
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "text", "binary"])
@@ -276,6 +276,23 @@ def test_loom(tmp_path):
     adata = io.read_slice(tmp_path)
     assert_slice(adata, [[1, 0], [0, 3], [2, 0]], [[1, 2], [3, 4], [5, 6]])
     assert (list(adata.obs_names), list(adata.var_names)) == (list("pqr"), ["A", "B"])
+
+
+def test_loom_as_its_specification_allows(tmp_path, write):
+    counts = np.array([[1, 0, 2], [0, 3, 0]])
+    with h5py.File(tmp_path / "a.loom", "w") as file:
+        file["matrix"], file["layers/counts"] = np.float16(counts - 1.5), counts
+        file["row_attrs/Name"], file["col_attrs/CellID"] = np.array([b"A", b"TNF&#945;"]), [7, 8, 9]
+        file["col_attrs/Spatial"] = [[1, 2], [3, 4], [5, 6]]
+    adata = io.read_slice(write("a.loom.gz", (tmp_path / "a.loom").read_bytes()))
+    assert_slice(adata, counts.T, [[1, 2], [3, 4], [5, 6]])
+    assert (list(adata.obs_names), list(adata.var_names)) == (list("789"), ["A", "TNFα"])
+
+
+def test_a_gzipped_h5ad(tmp_path, write, make_slice):
+    (adata := make_slice()).write_h5ad(tmp_path / "a.h5ad")
+    back = io.read_slices(write("a.h5ad.gz", (tmp_path / "a.h5ad").read_bytes()))
+    assert_slice(back, adata.X.toarray(), adata.obsm["spatial"])
 
 
 def test_a_whole_file_is_not_called_truncated(tmp_path, write):

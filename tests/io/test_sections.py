@@ -121,6 +121,15 @@ def test_tables_of_several_sections(tmp_path, beside, slice_key):
     )
 
 
+@pytest.mark.slow
+def test_long_tables_whose_names_repeat_between_sections(tmp_path):
+    adata, truth = stacked(lattice, 12)
+    names = [f"c{n}" for n in range(196)] * 12
+    adata.to_df().set_axis(names).to_csv(tmp_path / "counts.csv")
+    pd.DataFrame(adata.obsm["spatial"], names, ["x", "y"]).assign(w=truth).to_csv(tmp_path / "metadata.csv")
+    assert same_groups(io.read_slices(tmp_path).obs["slice"], truth)
+
+
 def test_an_h5ad_of_the_old_layout(tmp_path):
     adata, truth = stacked(lattice)
     with h5py.File(tmp_path / "a.h5ad", "w") as file:

@@ -28,6 +28,8 @@ SAVED_AS = {
     "r row names": lambda text: text.removeprefix("barcode,"),
     "no heading": lambda text: text.removeprefix("barcode"),
     "title": lambda text: "# exported\nMy table,,\n,,\n" + text + ",,\n\n",
+    "title with a comma": lambda text: '"Counts, mouse 1",,\n' + text,
+    "title over tabs": lambda text: "Counts, mouse 1\t\t\n" + text.replace(",", "\t"),
     "trailing separator": lambda text: each_line(text, lambda line: line + ","),
     "reversed": lambda text: each_line(text, lambda line: ",".join(line.split(",")[::-1])),
     "remarks": lambda text: each_line(text, lambda line: line + ",remarks"),
@@ -74,6 +76,23 @@ def test_repeated_symbols_and_genes_named_like_axes_are_kept(write):
     adata = io.read_slice(write("a.csv", ",A,y,A\n1x2,1,2,3\n3.5x4,4,5,6\nTotal,5,7,9\n"))
     assert adata.to_df().to_dict("list") == {"A": [1, 4], "y": [2, 5], "A-1": [3, 6]}
     assert_allclose(adata.obsm["spatial"], [[1, 2], [3.5, 4]])
+
+
+def test_accents_match_however_they_are_encoded(write):
+    counts = write("a.csv", ",Ne\u0301b\ne\u0301,1\nb,2\n")
+    adata = io.read_slice(counts, coordinates=write("p.csv", "id,x,y\nb,3,4\n\u00e9,1,2\n"))
+    assert (list(adata.var_names), adata.obsm["spatial"].tolist()) == (["N\u00e9b"], [[1, 2], [3, 4]])
+
+
+def test_a_quoted_separator_stays_in_its_field(write):
+    adata = io.read_slice(write("a.csv", ',kind,A\n1x1,"T cell, CD8",3\n1x2,B,0\n'))
+    assert (list(adata.obs["kind"]), list(adata.to_df()["A"])) == (["T cell, CD8", "B"], [3, 0])
+
+
+def test_columns_cut_off_from_the_genes_are_reported(write, caplog):
+    adata = io.read_slice(write("a.csv", "cell,nuclei,x,y,A,B,C\ns,2,5,6,1,0,3\n"))
+    assert (list(adata.var_names), adata.obs["nuclei"].item()) == (list("ABC"), 2)
+    assert "'nuclei'" in caplog.text
 
 
 def test_positions_among_the_counts(write):
