@@ -55,6 +55,7 @@ def test_the_demo_writes_everything_and_can_be_reported_and_exported_again(tmp_p
         (["a.h5ad", "b.h5ad", "--z", "1"], "one value for each slice"),
         (["a.h5ad", "--steps", "algin"], "Did you mean 'align'"),
         (["a.h5ad", "--label-key", "lable"], "Did you mean 'label'"),
+        (["a.h5ad", "--batch-key", "slise"], "Did you mean 'slice'"),
         (["a.h5ad", "--alpha", "3"], "from 0 to 1"),
         (["a.h5ad", "empty.h5ad"], "empty.h5ad: Slice 'empty' has no counts"),
         (["a.h5ad", "logged.h5ad"], "logged.h5ad"),

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from stkit import _access, io, keys
-from stkit._core.threads import n_threads, one_blas_thread
+from stkit._core.threads import one_blas_thread
 from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep, recall
 from stkit.pipeline._options import STEPS, Options
@@ -19,8 +19,6 @@ from stkit.pipeline._steps import PLAN, Context, Skip, Tables
 from stkit.pipeline._workspace import Workspace
 
 logger = logging.getLogger(__name__)
-
-_LARGE = 2**25  # non-zero counts
 
 
 def analyse(
@@ -46,9 +44,9 @@ def analyse(
         if (result := recall(workspace.entry(name, known[name]))) is not None:
             return finish(name, result, is_new=False)
         with slices.counts(in_memory=in_memory):
-            # Steps on large data fill the cores by themselves, and their peaks of memory must not add up.
-            # Alignment is alone anyway, and may wait for a cluster.
-            if not in_memory or slices.nonzeros > _LARGE or n_threads() == 1 or name == "align":
+            if (
+                not in_memory or slices.at_once == 1 or name == "align"
+            ):  # alone anyway, and may await a cluster
                 return finish(name, _compute(name, adata, context))
             running[threads.submit(_compute, name, _shallow_copy(adata), context)] = name
 
@@ -63,7 +61,7 @@ def analyse(
 
     order.prepare()
     with one_blas_thread, ExitStack() as stack:
-        threads = ThreadPoolExecutor(2)
+        threads = ThreadPoolExecutor(slices.at_once)
         stack.callback(threads.shutdown, cancel_futures=True)
         while order.is_active():
             for name in (ready := sorted(order.get_ready(), key=plan.index)):

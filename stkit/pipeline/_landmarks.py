@@ -21,7 +21,7 @@ def add_landmarks(adata: AnnData, folder: Path, path: Path) -> None:
     a, b, *columns = (
         _access.lookup(table, plain(name), str(path)) for name in ["a", "b", "x_a", "y_a", "x_b", "y_b"]
     )
-    places = np.column_stack([numbers(column, path, table.attrs.get("separator")) for column in columns])
+    places = np.column_stack([numbers(column, path) for column in columns])
     marks = [{first: xy[:2], second: xy[2:]} for first, second, xy in zip(a, b, places, strict=True)]
     links = [link for names in _access.specimens(adata).values() for link in pairwise(names)]
     edits, is_stored = io.Edits(adata, folder), True

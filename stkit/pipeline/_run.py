@@ -97,7 +97,7 @@ def _write_results(
     if options.landmarks:
         add_landmarks(adata, out, Path(options.landmarks))
     edits = _reports.edits_hash(out)
-    context = Context(options, out, partial(resumable, pool, workspace))
+    context = Context(options, out, partial(resumable, pool, workspace, slices.at_once))
     tables, skipped = analyse(slices, workspace, context, edits)
     centre, files = tables.pop("center", None), csv_tables(tables)
     tables.pop("pairs", None)  # the alignment's record has them
@@ -126,6 +126,8 @@ def _settle_keys(adata: AnnData, options: Options) -> Options:
         label_key = None
     if options.embedding_key:
         _access.lookup({**adata.obsm, **adata.obs}, options.embedding_key, "The slices' obsm or obs")
+    if options.batch_key:
+        _access.lookup(adata.obs, options.batch_key, "The slices' obs")
     conditions = dict.fromkeys(map(str, adata.obs.get(keys.CONDITION, pd.Series()).dropna().unique()))
     if options.reference is not None and len(conditions) != 1:
         _access.lookup(conditions, options.reference, "The list of conditions")

@@ -16,11 +16,13 @@ from scipy import sparse
 
 from stkit import _access, io, keys, pp
 from stkit._core.progress import progress
+from stkit._core.threads import n_threads
 from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep
 from stkit.pipeline._workspace import Workspace
 
 _NOTES = "stkit_notes"
+_LARGE = 2**25  # non-zero counts
 
 
 def source_key(source: io.Source) -> str:
@@ -51,6 +53,11 @@ class Slices:
         self.quality = pd.concat([note["quality"] for note in notes], ignore_index=True)
         self.nonzeros = sum(int(note["nonzeros"]) for note in notes)
         self.content = fingerprint([note["content"] for note in notes], joining)
+
+    @property
+    def at_once(self) -> int:
+        """How many steps or pairs to run side by side. Large ones fill the cores, and their memory must not add up."""
+        return min(n_threads(), 2) if self.nonzeros < _LARGE else 1
 
     def check_memory(self) -> None:
         """Refuse a run whose steps on all slices at once cannot fit."""

@@ -10,10 +10,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import islice
+from operator import call
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from stkit._core.threads import spread
 from stkit.errors import InputError
 from stkit.pipeline._cache import fingerprint, keep, recall, source_hashes
 from stkit.pipeline._workspace import Workspace
@@ -30,14 +32,21 @@ class ClusterError(InputError):
 
 
 class Pool:
-    """Runs tasks in this process, one after another."""
+    """Runs tasks in this process."""
 
     def check(self, folder: Path) -> None:
         """Refuse to go on unless tasks can run and see `folder`."""
 
-    def finished(self, tasks: Iterable[Task]) -> Iterator[tuple[int, Any]]:
-        """Each task's number and result, as they finish. One that kills its workers gives a `ClusterError`."""
-        return enumerate(task() for task in tasks)
+    def finished(self, tasks: Iterable[Task], at_once: int = 1) -> Iterator[tuple[int, Any]]:
+        """Each task's number and result, as they finish. One that kills its workers gives a `ClusterError`.
+
+        This process runs `at_once` tasks side by side; a cluster runs one on each of its threads.
+        """
+        waiting = enumerate(tasks)
+        while batch := dict(islice(waiting, at_once)):
+            results = dict(zip(batch, spread(call, list(batch.values())), strict=True))
+            batch.clear()  # before the next tasks load their counts
+            yield from results.items()
 
 
 class _DaskPool(Pool):
@@ -49,7 +58,7 @@ class _DaskPool(Pool):
         with self._watching():
             self._threads()
 
-    def finished(self, tasks: Iterable[Task]) -> Iterator[tuple[int, Any]]:
+    def finished(self, tasks: Iterable[Task], at_once: int = 1) -> Iterator[tuple[int, Any]]:
         from distributed import KilledWorker
 
         waiting, running = enumerate(tasks), dict[Any, int]()
@@ -70,9 +79,7 @@ class _DaskPool(Pool):
                     with self._watching():
                         result = future.result()
                 except KilledWorker:
-                    result = ClusterError(
-                        "It killed its workers, probably for lack of memory. Give them more."
-                    )
+                    result = ClusterError("It killed its workers. They probably need more memory.")
                 yield running.pop(future), result
 
     def _submit(self, task: Task) -> Any:
@@ -167,13 +174,11 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Pool]:
         try:
             client = stack.enter_context(Client(scheduler, timeout=15, set_as_default=False))
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"No Dask scheduler answers at {scheduler}. Start one with `dask scheduler`."
-            ) from error
+            raise InputError(f"No Dask scheduler answers at {scheduler}. Run `dask scheduler`.") from error
         yield _DaskPool(client, str(scheduler))
 
 
-def resumable(pool: Pool, workspace: Workspace, tasks: Iterable[partial]) -> Iterator[Any]:
+def resumable(pool: Pool, workspace: Workspace, at_once: int, tasks: Iterable[partial]) -> Iterator[Any]:
     """The results of alignment tasks in order, each saved as soon as it is known."""
     paths: list[Path] = []
     missing: list[Path] = []
@@ -187,7 +192,7 @@ def resumable(pool: Pool, workspace: Workspace, tasks: Iterable[partial]) -> Ite
 
     pool.check(workspace.folder)
     given = 0
-    for number, result in pool.finished(unfinished()):
+    for number, result in pool.finished(unfinished(), at_once):
         if isinstance(result, ClusterError):
             raise ClusterError(f"A pair of slices could not be aligned. {result}")
         keep(missing[number], _to_arrays(result))

@@ -46,9 +46,7 @@ class Workspace:
             for place in (folder, workspace._own, workspace._own / "steps"):
                 for abandoned in place.glob(".stkit-" + "?" * 8):  # from `io.atomic` in a run that was killed
                     shutil.rmtree(abandoned, ignore_errors=True)
-            if (record := workspace._own / "files.json").exists():
-                entries = json.loads(record.read_text()).items()
-                workspace.ledger = {name: entry for name, entry in entries if Path(name).name == name != ".."}
+            workspace.ledger = _read_ledger(workspace._own / "files.json")
             yield workspace
         finally:
             lock.release()
@@ -143,6 +141,17 @@ class Workspace:
         self.ledger[name] = {field: value for field, value in entry.items() if value is not None}
         with io.atomic(self._own / "files.json") as temporary:
             temporary.write_text(json.dumps(self.ledger, indent=1))
+
+
+def _read_ledger(path: Path) -> dict[str, dict[str, Any]]:
+    """The entries that name something directly in the folder."""
+    try:
+        entries = json.loads(path.read_text()).items() if path.exists() else ()
+    except (ValueError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged. Delete it and the earlier results, or choose another folder."
+        ) from error
+    return {name: entry for name, entry in entries if Path(name).name == name != ".."}
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -108,7 +108,8 @@ def center(
     base, own = slices[merged[0]], rows[merged[0]]
     rank = min(int(rank), *base.values.shape)
     settings = CenterSettings(rank, cost, checked.alpha, checked.overlap, smoothing, int(max_rounds), rng)
-    merge = merge_pools if needs_pooling(base, settings) else merge_spots
+    pooled = needs_pooling(base, settings)
+    merge = merge_pools if pooled else merge_spots
     fit = merge([slices[name] for name in merged], list(moves.values()), shares, settings)
     del slices  # they may be copies of the counts
 
@@ -123,7 +124,7 @@ def center(
     is_counts = base.is_counts
     values = pp.counts(adata, layer=layer, slice_key=slice_key) if is_counts else _access.matrix(adata, layer)
     average, factors = _average(adata, values, mixing(fit.plans, fit.shares) @ to_spots, own[0]), fit.factors
-    if len(factors.loadings) < adata.n_vars:
+    if pooled or len(factors.loadings) < adata.n_vars:
         target = log_normalize(average) if is_counts and cost != "kl" else average
         factors = nmf.regress(target, factors.weights)
 
@@ -143,7 +144,7 @@ def center(
         "transforms": {str(names.index(name)): move.to_arrays() for name, move in moves.items()},
         "objective": np.array(fit.objectives),
         "converged": fit.converged,
-        "pooled": merge is merge_pools,
+        "pooled": pooled,
         "genes": len(fit.factors.loadings),
         "parameters": inputs | asdict(settings),
     }

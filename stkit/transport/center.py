@@ -49,7 +49,7 @@ class CenterSettings:
 class Centre:
     """A fitted centre, in the row orders of the slices as they were given."""
 
-    factors: Factors  # the loadings cover only the genes that the fit used
+    factors: Factors  # of the genes that the fit used; if it pooled spots, in the counts of a pool
     plans: list[sparse.csr_matrix]  # from the template to each slice
     shares: np.ndarray  # each slice's weight
     objectives: list[float]  # one for each round
@@ -132,10 +132,7 @@ def merge_pools(
     shares = _shares(slices, plans, shares)
 
     around = points.kernel(pools[0].xy, template.xy, points.pitch(pools[0].xy) / 2, 4)
-    mixtures = around @ coarse.factors.weights
-    totals = mixing(plans, shares) @ np.concatenate([row_sums(side.values) for side in slices])
-    mixtures *= ((totals + 1e-6) / mixtures.sum(axis=1))[:, None]
-    factors = replace(coarse.factors, weights=mixtures.astype(np.float32))
+    factors = replace(coarse.factors, weights=(around @ coarse.factors.weights).astype(np.float32))
     return replace(coarse, factors=factors, plans=plans, shares=shares)
 
 

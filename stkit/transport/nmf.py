@@ -67,8 +67,12 @@ def factorise(
 
 
 def regress(values: sparse.csr_matrix, weights: np.ndarray) -> Factors:
-    """The H that fits X at a given W, by non-negative least squares with Poisson weights for the spots."""
+    """Factors of X in which each spot keeps its total and its shares of `weights`.
+
+    H is fitted by non-negative least squares, with Poisson weights for the spots.
+    """
     shares = weights / weights.sum(axis=1, keepdims=True)
+    weights = shares * (row_sums(values)[:, None].astype(np.float32) + _TINY)
     parts = blocks(len(weights), len(weights) // 16 + 1)
     products = np.sum(spread(lambda part: values[part].T @ shares[part], parts), axis=0)
     gram = weights.T @ shares

@@ -113,7 +113,10 @@ def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp
     out = run(io.sources(slice_files[:2], names=["first1", "first2"]), tmp_path / "out", options)
     report.build(out, template="benchmarks")
 
-    def quick_build(folder, *, name, parameters, **_):
+    kernels = {}
+
+    def quick_build(folder, *, name, parameters, kernel, **_):
+        kernels[name] = kernel
         for suffix in ("html", "ipynb"):
             with io.atomic(folder / f"{name}.{suffix}") as page:
                 page.write_text(f"{set(io.load(folder / 'results.h5ad').obs['slice'])} {parameters}")
@@ -129,6 +132,7 @@ def test_a_rerun_on_other_inputs_leaves_no_page_about_the_first(slice_files, tmp
     for name in ("report.html", "report_alignment.html"):
         assert ("second1" in pages[name], "first1" in pages[name]) == (True, False)
     assert "'max_pairs': 77" in pages["report.html"]
+    assert kernels["report"] is not None  # the one that the run started early
 
 
 @pytest.mark.slow
@@ -274,6 +278,13 @@ def test_files_that_a_run_did_not_write_are_safe(quick, slice_files, tmp_path):
         with pytest.raises(InputError, match=cause):
             run(io.sources(slice_files), out, QUICK)
         assert (out / "markers.csv").read_text() == "mine"
+
+
+def test_a_damaged_list_of_files_is_named(slice_files, tmp_path):
+    (tmp_path / ".stkit").mkdir()
+    (tmp_path / ".stkit/files.json").write_text("{")
+    with pytest.raises(InputError, match=r"files\.json is damaged"):
+        run(io.sources(slice_files), tmp_path, QUICK)
 
 
 def test_two_runs_cannot_share_a_folder(slice_files, tmp_path):

@@ -174,6 +174,7 @@ def test_a_fit_on_some_genes_keeps_the_markers_and_gives_loadings_for_all(adata,
     centre = tl.center(adata)
     assert (record(centre)["genes"], len(centre.varm["nmf"])) == (40, 80)
     fitted = centre.obsm["X_nmf"] @ centre.varm["nmf"].T
+    np.testing.assert_allclose(fitted.sum(axis=1), np.ravel(centre.X.sum(axis=1)), rtol=0.1)
     assert np.corrcoef(fitted.ravel(), centre.X.toarray().ravel())[0, 1] > 0.85
     tl.center_clusters(adata, centre, n_clusters=6)
     assert adjusted_rand_score(adata.obs["label"], adata.obs["center_cluster"]) > 0.55
