@@ -32,7 +32,7 @@ def read_anndata(found: Located, *, counts: bool = True) -> AnnData:
     path, read = found.files["counts"], anndata.io.read_elem
     path = _zarr_table(path, found.bin_size) if path.is_dir() else path
     with reading(path, "AnnData"), ExitStack() as files:
-        store = (
+        store: Any = (
             zarr.open_group(path, mode="r")
             if path.is_dir()
             else files.enter_context(h5py.File(unzipped(path)))

@@ -87,8 +87,6 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
             "'CSV UTF-8', and convert R objects to h5ad."
         )
     kind, sample = _COUNTS.get(pattern, "table"), _sample(counts, pattern)
-    if kind == "table" and heading(head := _header(counts), "geneid") and heading(head, "(mid|umi)counts?"):
-        kind = "gem"
     home = counts.parents[bool(_first_match(counts.parent, [_MATRIX]))]
     formats = {file: _first_match(file, list(_COUNTS)) for file in _listing(home, _MATRIX)}
     samples = {_sample(file, own) for file, own in formats.items() if own and _COUNTS[own] == kind}
@@ -105,6 +103,12 @@ def locate(path: Path, coordinates: Path | None, bin_size: int | None) -> tuple[
         images = _side_files(_IMAGES, sorted(folder.iterdir()), "", {""})
         files |= {f"{folder.name}/{role}": file for role, file in images.items()}
     if "coordinates" not in files and kind in ("table", "tenx"):
+        if (
+            kind == "table"
+            and heading(head := _header(counts), "geneid")
+            and heading(head, "(mid|umi)counts?")
+        ):
+            return "gem", {"counts": counts}
         files |= _positions_by_header(counts, sample, near)
     if "coordinates" not in files and kind in ("tenx", "merscope", "cosmx"):
         tenx = "cell_segmentations.geojson" if "feature_cell" in str(counts) else "tissue_positions or cells"

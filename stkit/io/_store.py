@@ -12,6 +12,7 @@ import anndata
 import h5py
 import pandas as pd
 from anndata import AnnData
+from scipy.sparse import issparse
 
 from stkit import keys
 from stkit.errors import InputError
@@ -37,8 +38,6 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
     parts: dict[str, Any] = {key: dict(getattr(adata, key)) for key in _MAPPINGS}
     parts["layers"].pop(None, None)  # X, in anndata 0.13 and later
     parts |= {"obs": adata.obs, "var": adata.var, "uns": {**adata.uns, keys.UNS: record}}
-    if adata.X is not None:
-        parts["X"] = adata.X
     if adata.raw is not None:
         parts["raw"] = adata.raw
     for key in _MAPPINGS:
@@ -49,12 +48,15 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
         for name, part in parts.items():
             anndata.io.write_elem(file, name, _storable(part))
             check_room()
-        for block in blocks if adata.X is None else ():
-            check_room()
+        for block in blocks if adata.X is None else [adata.X]:
             if "X" in file:
                 anndata.io.sparse_dataset(file["X"]).append(block)
+            elif issparse(block):  # large chunks are written twice as fast
+                layout = {"indptr_dtype": "int64", "chunks": (min(block.nnz + adata.n_obs + 1, 2**18),)}
+                anndata.io.write_elem(file, "X", block, dataset_kwargs=layout)
             else:
-                anndata.io.write_elem(file, "X", block, dataset_kwargs={"indptr_dtype": "int64"})
+                anndata.io.write_elem(file, "X", block)
+            check_room()
 
 
 def _storable(part: Any) -> Any:
