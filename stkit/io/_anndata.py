@@ -4,6 +4,7 @@ import html
 import re
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import anndata
 import h5py

@@ -132,7 +132,12 @@ def join_positions(adata: AnnData, table: pd.DataFrame, found: Located, *, named
     rows, key = match_rows(names, table, path, told) if named else (np.full(len(names), -1), None)
     n_found = int(np.sum(rows >= 0))
     if n_found < len(names) and not (told and n_found):
-        ids = [name for name in table if name not in axes and (name == key or lists_names(table[name]))]
+        naming = [
+            name
+            for name in table.drop(columns=axes)
+            if is_name(name) or not is_number(str(table[name].iloc[0]))
+        ]
+        ids = [name for name in table if name == key or (name in naming and table[name].is_unique)]
         # Row numbers match by chance: 0, 1, 2 and 1, 2, 3 share most of theirs. So do rounded positions.
         numbered = is_row_numbers(names)
         by_chance = len(table) == len(names) and (numbered or (key == _ST_GRID and plain(axes[0]) == "x"))

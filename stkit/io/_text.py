@@ -185,7 +185,8 @@ def read_matrix(path: Path, is_text: np.ndarray) -> tuple[sparse.csr_matrix, pd.
     """The numbers of a wide table, read a block at a time, and the columns that `is_text` marks."""
     with _open_table(path, "a count table") as (separator, (head, *_), start, lines):
         rest = (item for item in islice(enumerate(lines, start), 1, None) if item[1].strip(_BLANK))
-        blocks, cells, numbered = [], [], []
+        blocks, cells = [], []
+        numbered: list[int] = []
         while block := dict(islice(rest, 1 + _BLOCK // len(head))):
             values, text = _parse(block, is_text, separator, path)
             blocks.append(values)

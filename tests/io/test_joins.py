@@ -37,6 +37,7 @@ JOINED = {
     "no names, and numbers from 1": (COUNTS, first(XY, **{"Cell ID": ROWS + 1})),
     "no names, and numbers that restart": (COUNTS, first(XY, fov=ROWS // 10, cell=ROWS % 10 + 1)),
     "no names, and a depth": (COUNTS, XY.assign(z=SHUFFLED)),
+    "no names, and areas that never repeat": (COUNTS, XY.assign(Area=IDS)),
     "numbers from 0 and from 1": (first(COUNTS, id=ROWS), first(XY, id=ROWS + 1)),
     "the same numbers": (first(COUNTS, id=ROWS + 1), first(XY, id=ROWS + 1).iloc[SHUFFLED]),
     "any heading": (first(COUNTS, w=NAMES), XY.assign(id=ROWS, tag=NAMES).iloc[SHUFFLED]),

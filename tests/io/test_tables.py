@@ -161,8 +161,10 @@ def test_doubtful_tables_are_refused(write, counts, positions, cause):
 
 def test_another_slices_positions_are_not_adopted(write):
     write("s10_coor.csv", XY)
-    with pytest.raises(InputError, match="has no positions"):
-        io.read_slice(write("s1.csv", COUNTS))
+    write("c/A_spatial/tissue_positions.csv", XY)
+    for name in ("s1.csv", "c/B.csv"):
+        with pytest.raises(InputError, match="has no positions"):
+            io.read_slice(write(name, COUNTS))
     write("b/other.csv", ",x,y,A\n1x2,8,9,3\n")
     for text in (",A\n1x2,3\n", ",x,y,A\n1x2,1,2,3\n"):
         assert io.read_slice(write("b/own.csv", text)).obsm["spatial"].tolist() == [[1, 2]]
