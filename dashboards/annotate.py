@@ -1,10 +1,8 @@
 """Name, merge, split and draw regions. Every action is saved at once, as an edit."""
 
-from functools import partial
 from string import ascii_lowercase
 from typing import Any
 
-import holoviews as hv
 import numpy as np
 import pandas as pd
 import panel as pn
@@ -14,31 +12,35 @@ from stkit import keys, pl, tl
 from stkit.errors import InputError
 from stkit.tl._domains import stored_tree
 
-from .parts import Table, rewrite, words
+from .parts import Table, Text, flow, ticks
 from .tissue import Tissue
-from .view import GENE, ticks
+from .view import GENE
 
 _GROUPS = "Edited domain"
 _SAMPLE = 500_000  # counts above zero, on either side of a test for markers
 
 
 class Annotate(Tissue):
-    with_lasso = True
+    """The chosen spots are those of the ticked groups, or else of a lasso on the slice `lassoed`."""
+
+    lassoed: str | None = None
 
     def build(self) -> list[Any]:
-        self.lassoed: str | None = None
-        controls, maps = self.tissue(list(dict.fromkeys([_GROUPS, *self.results.colorings])), most=1)
-
-        self.groups, self.text = ticks([], []), pn.widgets.TextInput(label="Name", width=190, max_length=80)
+        self.groups = self.watch("groups", ticks([], []))
         self.groups.param.update(align="start", margin=(4, 10))
-        pn.bind(lambda _: self.act(self.tick), self.groups, watch=True)
+        self.watch("lasso", pn.widgets.LiteralInput())  # a slice's name, and the rows of the spots inside
+        self.text = pn.widgets.TextInput(label="Name", width=190, max_length=80)
         found = self.adata.obs[keys.DOMAIN].nunique() if self.results.has(keys.DOMAIN) else 1
         self.number = pn.widgets.IntInput(label="Number of domains", value=found, start=1, width=130)
-        self.summary = words()
-        self.markers = Table(pd.DataFrame(), "markers", self.show_gene, rows=6)
-        self.history = Table(pd.DataFrame(), "edits", rows=6)
+        self.summary, self.markers = Text(), Table("markers", self.show_gene, rows=6)
+        self.history = Table("edits", rows=6)
+
+        self.follow(self.show_edits)
+        self.follow(self.choose, "groups", "lasso")
+        controls, maps = self.tissue(1, "groups", "lasso", on_lasso=self.draw_lasso)
+        self.follow(self.list_markers, "groups", "lasso")
         tools = pn.Column(
-            words("Tick groups, or drag around tissue with the lasso.", "prose"),
+            Text("Tick groups, or drag around tissue with the lasso.", "prose"),
             self.groups,
             pn.Row(
                 self.text, self.button("Name or merge", self.name_chosen), self.button("Split", self.split)
@@ -46,53 +48,57 @@ class Annotate(Tissue):
             pn.Row(self.number, self.button("Use this number", self.cut), self.button("Undo", self.undo)),
             pn.Row(
                 self.button("Spread marks to all slices", self.spread),
-                self.button("Choose nothing", self.choose),
+                self.button("Choose nothing", self.clear),
             ),
             self.summary,
             self.markers,
             width=480,
         )
-        self.show_edits()
-        return [controls, pn.FlexBox(maps, tools), words("Edits, newest first", "heading"), self.history]
+        return [controls, flow(maps, tools), Text("Edits, newest first", "heading"), self.history]
 
-    def draw_maps(self, names: list[str]) -> Any:
-        pane = super().draw_maps(names)
-        self.streams = [
-            hv.streams.Lasso(source=panel, subscribers=[partial(self.lasso, name)])
-            for name, panel in self.maps.panels.items()
-        ]
-        return pane
+    def colorings(self) -> list[str]:
+        return list(dict.fromkeys([_GROUPS, *super().colorings()]))
 
-    def lasso(self, name: str, geometry: np.ndarray | None) -> None:
-        if geometry is not None and len(geometry) > 2:
-            self.act(lambda: self.choose(self.maps.inside(name, geometry), lassoed=name))
+    def show_edits(self) -> None:
+        """A lasso outlasts someone else's edit. Ticks do not, since their groups may now be other tissue."""
+        self.seen = self.edits.labels
+        self.groups.param.update(value=[], options=list(self.seen.categories))
+        self.history.fill(self.edits.history()[::-1])
 
-    def tick(self) -> None:
-        if self.groups.value or (self.chosen is not None and not self.lassoed):
-            self.choose(self.seen.isin(self.groups.value))
+    def draw_lasso(self, panel: int, corners: np.ndarray) -> None:
+        name = list(self.maps.rows)[panel]
+        rows = np.flatnonzero(self.maps.inside(name, corners)).tolist()
+        self.act(lambda: self.set(groups=[], lasso=(name, rows)))
 
-    def choose(self, spots: np.ndarray | None = None, lassoed: str | None = None) -> None:
-        """Mark these spots on the maps, and list their markers. `lassoed` is the slice that they were drawn on."""
-        self.chosen, self.lassoed = spots if spots is not None and spots.any() else None, lassoed
-        if lassoed or self.chosen is None:
-            self.groups.value = []
-        self.recolor()
-        self.markers.layout.visible = False
-        if self.chosen is None:
-            return rewrite(self.summary, "")
-        rewrite(self.summary, count := f"{self.chosen.sum():,} spots are chosen.")
-        if not self.results.genes:
-            return None
+    def clear(self) -> None:
+        self.set(groups=[], lasso=None)
+
+    def choose(self) -> None:
+        if self["groups"]:
+            self.set(lasso=None)
+        self.lassoed, rows = self["lasso"] or (None, [])
+        spots = self.seen.isin(self["groups"])
+        spots[rows] = True
+        self.chosen = spots if spots.any() else None
+
+    def list_markers(self) -> None:
+        found, said = (
+            pd.DataFrame(),
+            "" if self.chosen is None else f"{self.chosen.sum():,} spots are chosen.",
+        )
         # Against other slices, a lassoed slice's own batch effect would pass for markers.
-        among = self.results.slices[lassoed] if lassoed else np.arange(self.adata.n_obs)
-        table, tested = quick_markers(self.adata, self.chosen, among)
-        self.markers.fill(table)
-        self.markers.layout.visible = len(table) > 0
-        found = f"Genes that are raised in them: {len(table):,} (adjusted p under 0.05, on {tested:,} spots)."
-        return rewrite(self.summary, f"{count} {found}")
+        among = self.results.slices[self.lassoed] if self.lassoed else np.arange(self.adata.n_obs)
+        if self.chosen is not None and self.chosen[among].all():
+            said += " None are left to compare them with."
+        elif self.chosen is not None and self.results.genes:
+            found, tested = quick_markers(self.adata, self.chosen, among)
+            self.markers.fill(found)
+            said += f" Genes that are raised in them: {len(found):,} (adjusted p under 0.05, on {tested:,} spots)."
+        self.summary.say(said)
+        self.markers.layout.visible = len(found) > 0
 
     def show_gene(self, row: pd.Series) -> None:
-        self.search.value, self.controls["color"].value = row["gene"], GENE
+        self.act(lambda: self.set(gene=row["gene"], color=GENE))
 
     def name_chosen(self) -> None:
         name, groups = " ".join((self.text.value or "").split()), self.groups.value
@@ -154,27 +160,12 @@ class Annotate(Tissue):
 
     def save(self, kind: str, codes: np.ndarray, names: Any, what: str) -> None:
         labels = pd.Categorical.from_codes(codes, list(names))
-        self.edits.label(kind, labels, who=self.visit.editor(), what=what, seen=self.seen)
-        self.show_edits()
+        self.edits.label(kind, labels, who=self.editor(), what=what, seen=self.seen)
+        self.clear()
 
     def undo(self) -> None:
-        self.edits.undo(who=self.visit.editor())
-        self.show_edits()
-
-    def show_edits(self, keep_lasso: bool = False) -> None:
-        """Start afresh from the saved edits."""
-        self.edits.store()
-        self.seen = self.edits.labels
-        self.history.fill(self.edits.history()[::-1])
-        if keep_lasso and self.lassoed:
-            self.recolor()
-        else:
-            self.choose()
-        self.groups.options = list(self.seen.categories)
-
-    def follow_edits(self) -> None:
-        if self.controls and self.edits.labels is not self.seen:
-            self.show_edits(keep_lasso=True)
+        self.edits.undo(who=self.editor())
+        self.clear()
 
 
 def transferred(adata: AnnData, marks: np.ndarray, embedding_key: str) -> np.ndarray:
@@ -190,8 +181,6 @@ def quick_markers(adata: AnnData, chosen: np.ndarray, among: np.ndarray) -> tupl
     """The genes that are raised in `chosen` over the rest of `among`, and the size of the sample that was tested."""
     most = max(200, _SAMPLE * adata.n_obs // adata.X.size)
     sides = [among[chosen[among] == side] for side in (True, False)]
-    if not len(sides[1]):
-        raise InputError("All spots are chosen, so there are none to compare them with.")
     rows = np.sort(np.concatenate([side[pl.sample(len(side), most)] for side in sides]))
     sample = AnnData(
         adata.X[rows], adata.obs.iloc[rows].assign(chosen=chosen[rows]), adata.var[[]], varm=dict(adata.varm)

@@ -8,7 +8,7 @@ import panel as pn
 from stkit import pl
 from stkit.errors import InputError
 
-from .parts import Table, following, words
+from .parts import Table, Text
 from .view import View
 
 
@@ -22,43 +22,48 @@ def like_for_like(scores: pd.DataFrame) -> pd.DataFrame:
 class Benchmarks(View):
     def build(self) -> list[Any]:
         order = {name: place for place, name in enumerate(pl.GLOSSARY)}  # the most telling scores first
-        scores = self.visit.catalog.scores()
-        self.scores = scores = scores.sort_values("metric", key=lambda names: names.map(order), kind="stable")
+        scores = self.catalog.scores().sort_values(
+            "metric", key=lambda names: names.map(order), kind="stable"
+        )
         if scores.empty:
             raise InputError("No scores: no served folder has any in its metrics.csv.")
-        by_step, own = scores.groupby("step", sort=False), scores["dataset"] == self.results.name
-        steps = by_step["method"].nunique().sort_values(ascending=False, kind="stable")
-        first = next(iter(steps.index[steps.index.isin(scores["step"][own])]), None)
-        step = self.select("step", "Step", list(steps.index), first)
-        metrics = {name: list(names.unique()) for name, names in by_step["metric"]}
-        metric = self.select("metric", "Score across datasets", metrics[step.value], width=220)
-        metric.visible = scores["dataset"].nunique() > 1
-        self.watch(
-            lambda: metric.param.update(options=metrics[step.value], value=metrics[step.value][0]), "step"
-        )
-        charts = [following(self.own, step), *[following(self.across, step, metric)] * metric.visible]
-        return [pn.Row(step, metric), *charts, following(self.listing, step)]
+        self.by_step = scores.groupby("step", sort=False)
+        steps = self.by_step["method"].nunique().sort_values(ascending=False, kind="stable").index
+        own = set(scores["step"][scores["dataset"] == self.results.name])
+        step = self.select("step", "Step", list(steps), next(filter(own.__contains__, steps), None))
+        metric = self.select("metric", "Score across datasets", self.metrics, follows="step", width=220)
+        metric.visible = several = scores["dataset"].nunique() > 1
+        self.caption, self.heading, self.table = Text(), Text(kind="heading"), Table("scores")
+        self.follow(self.list_scores, "step")
+        charts = [Text(self.results.name, "heading"), self.figure("Scores", self.own, "step"), self.caption]
+        if several:
+            charts += [self.heading, self.figure("Across datasets", self.across, "step", "metric")]
+        return [pn.Row(step, metric), *charts, self.table]
 
-    def own(self, step: str) -> pn.Column:
-        scores = self.scores[(self.scores["step"] == step) & (self.scores["dataset"] == self.results.name)]
-        shown = like_for_like(scores)
+    @property
+    def scores(self) -> pd.DataFrame:
+        return self.by_step.get_group(self["step"])
+
+    def metrics(self) -> list[str]:
+        return list(self.scores["metric"].unique())
+
+    def own(self) -> Any:
+        shown = like_for_like(self.scores[self.scores["dataset"] == self.results.name])
+        by_method = shown["method"].nunique() > 1 or shown["subject"].nunique() > 20
+        meaning = "Bars are means over the slices or pairs on which every method was scored. "
+        self.caption.say(meaning * by_method + pl.explain(shown["method"].unique()))
         if shown.empty:
             raise InputError(f"{self.results.name} has no such scores that all its methods share.")
-        methods = shown["method"].nunique() > 1 or shown["subject"].nunique() > 20
         shown = shown.assign(metric=shown["metric"].str.replace("_", " "))
-        bars = pl.bars(shown, "method" if methods else "subject", "value", by="metric")
-        meaning = "Bars are means over the slices or pairs on which every method was scored. "
-        caption = words(meaning * methods + pl.explain(scores["method"].unique()))
-        return pn.Column(words(self.results.name, "heading"), self.figure("Scores", bars), caption)
+        return pl.bars(shown, "method" if by_method else "subject", "value", by="metric")
 
-    def across(self, step: str, metric: str) -> pn.Column:
-        scores = like_for_like(self.scores[(self.scores["step"] == step) & (self.scores["metric"] == metric)])
-        if scores.empty:
+    def across(self) -> Any:
+        self.heading.say(f"{self['metric'].replace('_', ' ')} in each dataset")
+        shown = like_for_like(self.scores[self.scores["metric"] == self["metric"]])
+        if shown.empty:
             raise InputError("No dataset has this score for all its methods.")
-        bars = self.figure("Across datasets", pl.bars(scores, "method", "value", by="dataset", shared=True))
-        return pn.Column(words(f"{metric.replace('_', ' ')} in each dataset", "heading"), bars)
+        return pl.bars(shown, "method", "value", by="dataset", shared=True)
 
-    def listing(self, step: str) -> Table:
-        scores = self.scores[self.scores["step"] == step]
-        wide = scores.pivot_table("value", ["dataset", "subject", "method"], "metric", sort=False)
-        return Table(wide.reset_index(), "scores")
+    def list_scores(self) -> None:
+        wide = self.scores.pivot_table("value", ["dataset", "subject", "method"], "metric", sort=False)
+        self.table.fill(wide.reset_index())

@@ -1,17 +1,16 @@
 """One gene as measured, denoised and merged, and the table of markers."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
-import holoviews as hv
 import numpy as np
 import pandas as pd
 import panel as pn
 
 from stkit import keys, pl
+from stkit.errors import InputError
 
-from .parts import Table, attempt, following, live, words
+from .parts import Figure, Table, Text, offer
 from .view import View
 
 _DENOISED_SPOTS = 40_000  # denoised values are smooth, so a sample draws the same picture
@@ -23,75 +22,90 @@ _TABLES = {
 }
 _ALL = "All groups"
 
+Source = tuple[np.ndarray, Callable[[str], np.ndarray]]  # positions, and a gene's values there
+
 
 class Markers(View):
     def build(self) -> list[Any]:
-        results = self.results
-        self.chosen = self.gene()
+        results, search = self.results, self.gene()
         template = None if results.center is None else next(iter(results.centers))
-        name = self.select("slice", "Slice", list(results.slices), template)
-        groups = [
-            title for title, column in results.colorings.items() if self.adata.obs[column].dtype.kind != "f"
-        ]
-        by = self.select("by", "Violins by", groups)
         stored = [title for title, name in _TABLES.items() if len(results.optional(name))]
-        source = self.select("table", "Table of", stored or list(_TABLES)[:1])
-        figures = following(self.maps, name), following(self.violins, by)
-        return [pn.Row(self.search, name, by, source), *figures, following(self.listing, source)]
+        controls = pn.Row(
+            search,
+            self.select("slice", "Slice", list(results.slices), template),
+            self.select("by", "Violins by", self.groupings),
+            self.select("table", "Table of", stored or list(_TABLES)[:1]),
+        )
+        self.missing, self.notes = Text(kind="note"), Text(kind="note")
+        self.follow(self.place_spots, "slice")
+        maps = self.figure("Maps", self.maps, "gene", "slice", place=Figure(scroll=True))
+        violins = self.figure("Violins", self.violins, "gene", "by")
 
-    def maps(self, name: str) -> pn.Column:
-        results, rows = self.results, self.results.slices[name]
-        xy, units = results.place(name)
-        frame = pl.Frame.around(xy, units)
+        self.table = Table("markers", lambda row: search.param.update(value=row["gene"]))
+        self.table.layout[:0] = [
+            pn.Row(
+                self.watch("group", pn.widgets.Select(label="Group", width=170)),
+                self.watch("contains", pn.widgets.TextInput(label="Gene name contains", width=170)),
+                Text("Click a row to draw its gene, or a heading to sort.", align="end"),
+            )
+        ]
+        self.follow(self.rank, "table")
+        self.follow(self.narrow, "table", "group", "contains")
+        return [controls, maps, self.missing, violins, self.notes, self.table]
 
-        def panel(kind: str, at: np.ndarray, values: Callable[[str], np.ndarray]) -> hv.DynamicMap:
-            """A map that is updated in place, and so keeps its zoom."""
-            placed, remembered = frame(at), lru_cache(1)(values)
+    def groupings(self) -> list[str]:
+        columns = self.results.colorings.items()
+        return [title for title, column in columns if self.adata.obs[column].dtype.kind != "f"]
 
-            def draw(gene: str, window: Any) -> Any:
-                return pl.tile(placed, remembered(gene), f"{gene}, {kind}", frame, 290, window=window)
+    def place_spots(self) -> None:
+        results, name = self.results, self["slice"]
+        rows, (xy, units) = results.slices[name], results.place(name)
 
-            return live(draw, self.chosen, sharpen=len(at) > pl.MAX_DOTS)
+        def measured() -> Source:
+            return xy, lambda gene: self.expression(gene)[rows]
 
-        def denoised() -> hv.DynamicMap:
-            some = np.sort(np.random.default_rng(0).permutation(len(rows))[:_DENOISED_SPOTS])
-            return panel("denoised", xy[some], results.denoiser(rows[some]))
+        def denoised() -> Source:
+            some = np.sort(pl.sample(len(rows), _DENOISED_SPOTS))
+            return xy[some], results.denoiser(rows[some])
 
-        def merged() -> hv.DynamicMap:
+        def centre() -> Source:
             template = results.template_of(name)
-            at, own = results.place(template)[0], results.centers[template]
-            return panel("centre", at, lambda gene: results.expression(gene, center=True)[own])
+            own = results.centers[template]
+            return results.place(template)[0], lambda gene: results.expression(gene, center=True)[own]
 
-        measured = panel("measured", xy, lambda gene: results.expression(gene)[rows])
-        parts = [measured, attempt(denoised), attempt(merged)]
-        drawn = [part for part in parts if isinstance(part, hv.DynamicMap)]
-        notes = [part for part in parts if not isinstance(part, hv.DynamicMap)]
-        return pn.Column(self.figure("Maps", pl.grid(drawn, 3, linked=True)), *notes)
+        frame, self.sources, missing = pl.Frame.around(xy, units), {}, []
+        for source in (measured, denoised, centre):
+            try:
+                at, values = source()
+                self.sources[source.__name__] = pl.Spots(frame(at), frame, 290), values
+            except InputError as error:
+                missing.append(str(error))
+        self.missing.say(" ".join(missing))
 
-    def violins(self, grouping: str) -> Any:
-        by, comparison = self.column(grouping), self.results.comparison
+    def maps(self) -> Any:
+        gene, sources = self["gene"], self.sources.items()
+        panels = [spots.draw(values(gene), f"{gene}, {kind}") for kind, (spots, values) in sources]
+        return pl.grid(panels, 3, linked=True)
+
+    def violins(self) -> Any:
+        by, comparison = self.column("by"), self.results.comparison
         split = comparison if comparison == keys.CONDITION != by else None
+        title = f"{self['gene']}, measured in all slices (log counts per 10,000). Dots are means."
+        return pl.violins(self.adata, self.expression(self["gene"]), by=by, split=split, title=title)
 
-        def draw(gene: str, _window: Any) -> hv.Overlay:
-            title = f"{gene}, measured in all slices (log counts per 10,000). Dots are means."
-            return pl.violins(self.adata, self.results.expression(gene), by=by, split=split, title=title)
+    def rank(self) -> None:
+        name = _TABLES[self["table"]]
+        try:
+            self.ranked, notes = self.results.ranked(name), self.results.notes(name)
+        except InputError as missing:
+            self.ranked, notes = pd.DataFrame(columns=["group", "gene"]), [str(missing)]
+        self.notes.say(" ".join(notes))
+        self.table.layout.visible, self.table.download.filename = len(self.ranked) > 0, f"{name}.csv"
+        groups = pd.Categorical(self.ranked["group"]).remove_unused_categories()
+        offer(self.widgets["group"], [_ALL, *groups.categories.astype(str)])
 
-        return self.figure("Violins", live(draw, self.chosen))
-
-    def listing(self, title: str) -> pn.Column:
-        name = _TABLES[title]
-        ranked = self.results.ranked(name)
-        groups = pd.Categorical(ranked["group"]).remove_unused_categories()
-        group = pn.widgets.Select(label="Group", options=[_ALL, *groups.categories.astype(str)], width=170)
-        text = pn.widgets.TextInput(label="Gene name contains", width=170)
-        table = Table(ranked, name, lambda row: self.search.param.update(value=row["gene"]))
-
-        def narrow(group: str, text: str) -> None:
-            rows = ranked if group == _ALL else ranked[ranked["group"].astype(str) == group]
-            table.fill(rows[rows["gene"].str.contains(text.strip(), case=False, regex=False)])
-
-        pn.bind(narrow, group, text, watch=True)
-        notes = [words(note, "note") for note in self.results.notes(name)]
-        advice = words("Click a row to draw its gene, or a heading to sort.")
-        advice.align = "end"
-        return pn.Column(*notes, pn.Row(group, text, advice), table)
+    def narrow(self) -> None:
+        rows, text = self.ranked, self["contains"].strip()
+        if self["group"] != _ALL:
+            rows = rows[rows["group"].astype(str) == self["group"]]
+        self.table.fill(rows[rows["gene"].str.contains(text, case=False, regex=False)] if text else rows)

@@ -1,83 +1,70 @@
-"""Text, figures and tables as parts of a page."""
+"""Text, figures and tables that change in place."""
 
 from collections.abc import Callable
 from html import escape
 from io import BytesIO
 from typing import Any
 
-import holoviews as hv
 import pandas as pd
 import panel as pn
+from bokeh.models import Row
+from bokeh.models.ui.panes import Pane
 from bokeh.models.widgets.tables import ScientificFormatter
-from bokeh.themes import Theme
 
 from stkit import pl
-from stkit.errors import InputError
 from stkit.pl import page
 
-# A grid's toolbar would otherwise show panning as active while its plots' lasso is.
-_THEME = Theme(json={"attrs": {"Toolbar": {"logo": None, "active_drag": None}}})
 _MOST_ROWS = 500
+_WRAP = """
+.bk-input-group { flex-wrap: wrap; gap: 2px 14px; max-height: 88px; overflow-y: auto; }
+label { margin: 0 !important; }
+"""
 
 
-def words(content: Any = "", kind: str = "caption") -> pn.pane.HTML:
-    """Text, which stays text whatever it holds."""
-    pane = pn.pane.HTML(stylesheets=[page.CSS], margin=(0, 10), sizing_mode="stretch_width")
-    rewrite(pane, content, kind)
-    return pane
+class Text(pn.pane.HTML):
+    """Text, which stays text whatever it holds. `kind` is a class of `page.css`."""
+
+    priority = None  # or Panel would choose this class for any string
+
+    def __init__(self, content: Any = "", kind: str = "caption", **look: Any) -> None:
+        super().__init__(stylesheets=[page.CSS], margin=(0, 10), **look)
+        self.kind = kind
+        self.say(content)
+
+    def say(self, content: Any = "") -> None:
+        self.object = page.text(content, self.kind) if content else ""
 
 
-def rewrite(pane: pn.pane.HTML, content: Any, kind: str = "caption") -> None:
-    """Change the text of `words`."""
-    pane.object = page.text(content, kind) if content else ""
+class Figure(pn.viewable.Viewer):
+    """The place of a figure, or of a note on why there is none. `options` are those of `pl.Live`."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.options, self.note = options, Text(kind="note")
+        self.pane: Any = pn.pane.Bokeh()
+        self.live: pl.Live | None = None
 
-def attempt(draw: Callable[[], Any]) -> Any:
-    """What `draw` makes, or a note on what is missing."""
-    try:
-        return draw()
-    except InputError as missing:
-        return words(missing, "note")
+    def fill(self, figure: Any) -> None:
+        if figure is None:
+            self.live = self.pane.object = None
+        elif self.live:
+            self.live.update(figure)
+            pn.io.push_notebook(self.pane)
+        else:
+            self.live = pl.Live(figure, **self.options)
+            # Bokeh paints all the plots of a layout again when any part of it changes. A Pane starts a new layout.
+            self.pane.object = Row(Pane(elements=[self.live.model]))
 
-
-def plot_pane(plot: Any) -> pn.pane.HoloViews:
-    """A HoloViews figure that zooms on its own."""
-    # Beside a bare plot, Bokeh 3.9 never lays out the grids in nested rows and columns. So all are grids.
-    panels = plot if isinstance(plot, hv.Layout) else pl.grid([plot], 1)
-    return pn.pane.HoloViews(panels, backend="bokeh", linked_axes=False, theme=_THEME)
-
-
-def settled(widget: Any) -> Any:
-    """The parameter to follow. Sliders count once they are let go."""
-    return widget.param["value_throttled" if "value_throttled" in widget.param else "value"]
-
-
-def following(draw: Callable[..., Any], *widgets: Any) -> Any:
-    """Draw again whenever a widget changes."""
-    redraw = pn.bind(
-        lambda *_: attempt(lambda: draw(*(widget.value for widget in widgets))), *map(settled, widgets)
-    )
-    return pn.param.ParamFunction(redraw, loading_indicator=True, sizing_mode="stretch_width")
-
-
-def live(draw: Callable[..., Any], *widgets: Any, sharpen: bool = False) -> hv.DynamicMap:
-    """A figure that follows widgets in place, and so keeps its zoom. `draw` gets their values, then the window."""
-
-    def update(x_range: Any = None, y_range: Any = None, **_: Any) -> Any:
-        return draw(*(widget.value for widget in widgets), (x_range, y_range))
-
-    changed = hv.streams.Counter()
-    pn.bind(lambda *_: changed.event(), *map(settled, widgets), watch=True)
-    return hv.DynamicMap(update, streams=[changed, *[hv.streams.RangeXY()] * sharpen], cache_size=1)
+    def __panel__(self) -> pn.Column:
+        return pn.Column(self.pane, self.note)
 
 
 class Table(pn.viewable.Viewer):
     """The first rows of a table, to sort and click, and a download of all of it."""
 
-    def __init__(
-        self, frame: pd.DataFrame, name: str, on_row: Callable[[pd.Series], Any] | None = None, rows: int = 12
-    ) -> None:
+    def __init__(self, name: str, on_row: Callable[[pd.Series], Any] | None = None, rows: int = 12) -> None:
         super().__init__()
+        self.frame, self.footer = pd.DataFrame(), Text()
         self.grid: Any = pn.widgets.Tabulator(
             show_index=False,
             disabled=True,
@@ -92,28 +79,44 @@ class Table(pn.viewable.Viewer):
         self.download = pn.widgets.FileDownload(
             callback=lambda: BytesIO(page.csv_bytes(self.frame)), filename=f"{name}.csv", label="Download CSV"
         )
-        self.footer = words()
         self.layout = pn.Column(self.grid, pn.Row(self.download, self.footer), sizing_mode="stretch_width")
-        self.fill(frame)
 
     def fill(self, frame: pd.DataFrame) -> None:
         """Show another table."""
         self.frame = frame.reset_index(drop=True)
         shown = self.frame.head(_MOST_ROWS)
-        shown = shown.astype({title: str for title, column in shown.items() if column.dtype == "category"})
-        numbers = ScientificFormatter(precision=3, nan_format="–")
-        formats = {
-            title: numbers if shown[title].dtype.kind == "f" else {"type": "plaintext"} for title in shown
-        }
-        self.grid.param.update(
-            value=shown,
-            titles={title: escape(str(title).replace("_", " ")) for title in shown},  # headings run HTML
-            formatters=formats,
-            pagination="local" if len(shown) > self.grid.page_size else None,
-            selection=[],
-        )
-        rest = f"The first {len(shown)} of {len(frame):,} rows. " * (len(shown) < len(frame))
-        rewrite(self.footer, rest + pl.explain(frame.columns))
+        shown = shown.astype(dict.fromkeys(shown.select_dtypes("category"), str))
+        changes: dict[str, Any] = {"value": shown, "selection": []}
+        changes["pagination"] = "local" if len(shown) > self.grid.page_size else None
+        if not shown.columns.equals(pd.Index(self.grid.titles)):  # new columns make the browser start afresh
+            numbers = ScientificFormatter(precision=3, nan_format="–")
+            changes["formatters"] = dict.fromkeys(shown.select_dtypes("floating"), numbers)
+            changes["formatters"] |= {
+                name: {"type": "plaintext"} for name in shown.select_dtypes(exclude="floating")
+            }
+            changes["titles"] = {name: escape(name.replace("_", " ")) for name in shown}  # headings run HTML
+        self.grid.param.update(**changes)
+        rest = f"The first {len(shown)} of {len(frame):,} rows. " if len(shown) < len(frame) else ""
+        self.footer.say(rest + pl.explain(frame.columns))
 
     def __panel__(self) -> pn.Column:
         return self.layout
+
+
+def offer(menu: Any, options: Any) -> list[str]:
+    """Give a menu its options, and return their values. It keeps its choice if it can, or takes the first."""
+    menu.options = options
+    if menu.values and menu.value not in menu.values:
+        menu.value = menu.values[0]
+    return menu.values
+
+
+def flow(*parts: Any) -> pn.Row:
+    """Parts in as many lines as they need."""
+    return pn.Row(*parts, styles={"flex-wrap": "wrap"}, sizing_mode="stretch_width")
+
+
+def ticks(names: list[str], chosen: list[str]) -> pn.widgets.CheckBoxGroup:
+    """Check boxes in as many lines as they need."""
+    look = {"align": "end", "margin": 12, "sizing_mode": "stretch_width", "stylesheets": [_WRAP]}
+    return pn.widgets.CheckBoxGroup(options=names, value=chosen, inline=True, **look)

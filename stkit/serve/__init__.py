@@ -1,11 +1,11 @@
 """The dashboards, as a Panel server or inside a notebook."""
 
 import errno
-import json
 import secrets
 import socket
 import sys
 from collections.abc import Sequence
+from getpass import getuser
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from ipaddress import ip_address
@@ -35,12 +35,11 @@ def view(name: str, folders: Folders, *, edit: bool = False, **controls: Any) ->
     """
     app, catalog = _app(), Catalog(folders)
     build = _access.lookup(app.views(edit), name, "The list of views")
-    link = {key: value if isinstance(value, str) else json.dumps(value) for key, value in controls.items()}
-    built = build(app.Visit(catalog, next(iter(catalog.folders())), edit), link)
+    built = build(catalog, next(iter(catalog.folders())), getuser if edit else None)
     for key in controls if built.controls else ():
         _access.lookup(built.controls, key, f"The {name} view")
-    if built.refused:
-        raise InputError(" ".join(built.refused))
+    if refused := built.open(controls):
+        raise InputError(refused)
     return built
 
 
@@ -88,7 +87,8 @@ def serve(
 
     def visit() -> Any:
         pn.extension("plotly", "tabulator")
-        return app.App(catalog, edit, unquote(str(pn.state.headers[USER_HEADER])) if login else None)
+        user = unquote(str(pn.state.headers[USER_HEADER])) if login else None
+        return app.App(catalog, edit, user).page
 
     try:
         server = pn.serve(

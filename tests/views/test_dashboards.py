@@ -28,9 +28,14 @@ def visit(tab, server, **link):
     return page
 
 
+def shown(tab):
+    """The view whose tab is chosen. Others may have been drawn out of sight."""
+    return tab.page.locator("section:not([inert])")
+
+
 def choose(tab, label, option):
     with tab.redrawing():
-        tab.page.get_by_label(label, exact=True).select_option(label=option)
+        shown(tab).get_by_label(label, exact=True).select_option(label=option)
 
 
 def press(tab, button):
@@ -39,7 +44,7 @@ def press(tab, button):
 
 
 def enter(tab, label, text):
-    tab.page.get_by_label(label, exact=True).fill(text)
+    shown(tab).get_by_label(label, exact=True).fill(text)
     tab.page.keyboard.press("Enter")
 
 
@@ -49,7 +54,7 @@ def titles(tab):
 
 def download(tab, button):
     with tab.page.expect_download() as saved:
-        tab.page.get_by_role("button", name=button).first.click()
+        shown(tab).get_by_role("button", name=button).first.click()
     return saved.value.path()
 
 
@@ -80,11 +85,11 @@ def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab):
     page = visit(tab, server, view="markers", gene="gene12")
     press(tab, "3D stack")
     choose(tab, "Colour by", "Gene")
-    assert page.get_by_label("Gene", exact=True).input_value() == "gene12"
+    assert shown(tab).get_by_label("Gene", exact=True).input_value() == "gene12"
     page.evaluate("history.go(-2)")
     page.wait_for_function(f"{tab.PLOTS}.some(view => view.model.title.text == 'gene12, measured')")
     page.go_forward()
-    page.wait_for_selector(".legendtoggle")
+    shown(tab).locator(".legendtoggle").first.wait_for()
 
 
 def test_alignment(server, tab, results):
@@ -96,7 +101,7 @@ def test_alignment(server, tab, results):
     assert page.get_by_text("It was not used").is_visible()
     assert not page.get_by_text("Place landmarks").count()
     with tab.redrawing():
-        page.locator(".tabulator-cell:visible").first.click()
+        shown(tab).locator(".tabulator-cell").first.click()
 
 
 def test_markers(server, tab, results, names):
@@ -104,7 +109,7 @@ def test_markers(server, tab, results, names):
     with tab.redrawing():
         enter(tab, "Gene", "{GENE}")
     assert titles(tab)[:3] == [f"{{gene}}, {kind}" for kind in ("measured", "denoised", "centre")]
-    first = "[...Bokeh.index.all_views()].find(view => view.model.type == 'GlyphRenderer').model"
+    first = f"{tab.PLOTS}[0].model.renderers[0]"
     adata = results["full"].adata
     counts = adata[adata.obs["slice"] == "007"].X.toarray()
     expected = np.log1p(1e4 * counts[:, adata.var_names.get_loc("{gene}")] / counts.sum(axis=1))
@@ -113,8 +118,8 @@ def test_markers(server, tab, results, names):
     page.get_by_text("Did you mean gene12? This is still {gene}").wait_for()
 
     assert "'=1+1" in set(pd.read_csv(download(tab, "Download CSV"))["gene"])
-    column = ".tabulator-cell[tabulator-field={}]".format
-    page.locator(".tabulator-col[tabulator-field=group]").click()
+    column = "section:not([inert]) .tabulator-cell[tabulator-field={}]".format
+    shown(tab).locator(".tabulator-col[tabulator-field=group]").click()
     page.locator(column("rank")).nth(1).filter(has_text="2").wait_for()
     assert page.locator(column("rank")).all_inner_texts() == [str(rank) for rank in range(1, 13)]
     enter(tab, "Gene name contains", "<IMG")
@@ -139,9 +144,9 @@ def test_the_page_says_what_a_link_lacks_and_follows_the_files(server, tab, runs
     file = server.cohort / "changing/results.h5ad"
     io.save(io.load(runs["aligned"] / "results.h5ad"), file)
     page.get_by_text("results have changed").wait_for()
-    assert page.get_by_label("Slice", exact=True).locator("option").count() == 2
+    assert shown(tab).get_by_label("Slice", exact=True).locator("option").count() == 2
     file.write_text("cut short")
-    page.get_by_text("results.h5ad").wait_for()
+    shown(tab).get_by_text("results.h5ad").wait_for()
     assert not page.get_by_text("Traceback").count()
     file.unlink()
     page.get_by_text("No dataset named 'changing'").wait_for()
@@ -161,16 +166,16 @@ def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
             bob.lasso("007", 0.02, 0.5)
         bob.page.get_by_text("Genes that are raised").wait_for()
         with ada.redrawing():
-            ada.page.get_by_label("2", exact=True).check()
+            shown(ada).get_by_label("2", exact=True).check()
         enter(ada, "Name", names.script)
         press(ada, "Name or merge")
-        bob.page.get_by_label(names.script, exact=True).nth(1).wait_for()  # the first is a slice
+        shown(bob).get_by_label(names.script, exact=True).nth(1).wait_for()  # the first is a slice
         enter(bob, "Name", "lesion")
         press(bob, "Name or merge")
 
         press(ada, "Alignment")
         with ada.redrawing():
-            ada.page.get_by_role("checkbox").check()
+            shown(ada).get_by_role("checkbox").check()
         for count, place in enumerate([(0.3, 0.3), (0.7, 0.6)], 1):
             with ada.redrawing():
                 ada.page.mouse.click(*ada.point("007", *place))
@@ -203,4 +208,4 @@ def test_edits_survive_a_second_editor_a_killed_server_and_a_rerun(
         bob.page.wait_for_function(bob.IDLE)
         press(bob, "Undo")
         assert not bob.page.get_by_label("lesion").count()
-        assert bob.page.get_by_label(names.script, exact=True).count() == 2
+        assert shown(bob).get_by_label(names.script, exact=True).count() == 2

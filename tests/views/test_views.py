@@ -14,6 +14,10 @@ def models(view):
     return pn.panel(view).get_root().references()
 
 
+def says(view, words):
+    return any(words in str(getattr(model, "text", "")) for model in models(view))
+
+
 @pytest.mark.parametrize(
     ("dataset", "name", "said", "draws"),
     [
@@ -48,13 +52,13 @@ def test_a_view_takes_its_controls_by_name_and_refuses_what_is_not_there(runs):
 def test_the_stack_follows_its_controls(runs, results):
     view = serve.view("stack", runs["full"], color="Gene", gene="gene12", slices=["007"])
     expected = results["full"].expression("gene12")[results["full"].slices["007"]]
-    spots = view.pane.object.data[0]
+    spots = view.figures["3D stack"].data[0]
     np.testing.assert_allclose(np.sort(spots.marker.color), np.sort(expected), rtol=1e-5)
-    view.controls["color"].value = "Label"
-    assert {trace.name for trace in view.pane.object.data} >= {"L1", "L2"}
-    view.controls["slices"].value = []
-    assert not view.pane.visible
-    assert "No slice" in view.notice.object
+    view.set(color="Label")
+    assert {trace.name for trace in view.figures["3D stack"].data} >= {"L1", "L2"}
+    view.set(slices=[])
+    assert view.figures["3D stack"] is None
+    assert says(view, "No slice")
 
 
 def test_benchmarks_average_only_the_pairs_that_every_method_has(runs, tmp_path):
@@ -80,24 +84,24 @@ def saved(view):
 
 
 def mark(view, spots, name):
-    view.choose(spots, lassoed="007")
+    view.set(lasso=("007", np.flatnonzero(spots).tolist()))
     view.text.value = name
-    view.name_chosen()
+    view.act(view.name_chosen)
 
 
 def test_cut_split_merge_and_undo(annotate):
     view = annotate
     view.number.value = 3
-    view.cut()
+    view.act(view.cut)
     assert (three := saved(view)).nunique() == 3
     view.groups.value = ["1"]
-    view.split()
+    view.act(view.split)
     assert set(saved(view)[three == "1"]) == {"1a", "1b"}
     view.groups.value = ["1a", "2"]
-    view.name_chosen()
+    view.act(view.name_chosen)
     assert set(saved(view)) == {"1a + 2", "1b", "3"}
     for _ in range(3):
-        view.undo()
+        view.act(view.undo)
     assert saved(view) is None
 
 
@@ -142,9 +146,9 @@ def test_landmarks_are_drawn_saved_and_undone(runs, tmp_path):
     view = serve.view("alignment", folder, edit=True, landmarks=True)
     texts = [model for model in models(view) if "text" in getattr(model, "data", ())]
     for x in (0.0, 0.2, 0.4):
-        view.landmarks.click(0, x, 0.0)
-        view.landmarks.click(1, x, 0.1)
-    view.landmarks.undo()
+        view.click(0, x, 0.0)
+        view.click(1, x, 0.1)
+    view.act(view.undo)
     assert [list(source.data["text"]) for source in texts] == [["1", "2"]] * 2
     ((in_first, in_second),) = io.read_landmarks(view.adata, folder).values()
     assert len(in_first) == len(in_second) == 2
