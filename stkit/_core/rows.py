@@ -46,6 +46,13 @@ def with_data(values: sparse.csr_matrix, data: np.ndarray) -> sparse.csr_matrix:
     return sparse.csr_matrix((data, values.indices, values.indptr), shape=values.shape)
 
 
+def with_rest(counts: sparse.csr_matrix, genes: np.ndarray) -> sparse.csr_matrix:
+    """The columns `genes`, and a last one for all others, so that each row keeps its total."""
+    kept = counts[:, genes]
+    rest = np.maximum(row_sums(counts) - row_sums(kept), 0)
+    return sparse.hstack([kept, sparse.csr_matrix(rest[:, None])], "csr", np.float32)
+
+
 def scale_rows(values: sparse.csr_matrix, factors: np.ndarray) -> sparse.csr_matrix:
     """Multiply each row by its factor."""
     return with_data(values, values.data * np.repeat(factors.astype(values.dtype), np.diff(values.indptr)))

@@ -145,7 +145,7 @@ def center(
         "objective": np.array(fit.objectives),
         "converged": fit.converged,
         "pooled": pooled,
-        "genes": len(fit.factors.loadings),
+        "all_genes": len(fit.factors.loadings) == base.values.shape[1],
         "parameters": inputs | asdict(settings),
     }
     return centre

@@ -8,7 +8,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import _access
-from stkit._core.rows import log_normalize, row_sums
+from stkit._core.rows import log_normalize, with_rest
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread, spread
 from stkit.embedding.decoder import halves
@@ -45,7 +45,7 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
         plans = [sampled[:, rows[name][own]] for name, own in zip(names, reached, strict=True)]
     is_whole = not (counts[0].data % 1).any()
     genes = np.sort(np.argsort(-np.ravel(counts[0].sum(axis=0)), kind="stable")[:_GENES])
-    counts = spread(lambda values: _with_rest(values, genes), counts)
+    counts = spread(lambda values: with_rest(values, genes), counts)
     counts[0], held_out = halves(counts[0], random)
     if not (is_whole and len(names) > 1 and counts[0].nnz and held_out.nnz):
         return pd.DataFrame(columns=_COLUMNS).astype("category")
@@ -69,13 +69,6 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
         f"held-out counts correlate {together:.3f} with the centre, and {alone:.3f} with its other half."
     ) + ("" if helps else " The sections differ spot by spot, so use single slices for fine detail.")
     return pd.DataFrame([[record["specimen"], names[0], together, alone, helps, statement]], columns=_COLUMNS)
-
-
-def _with_rest(counts: sparse.csr_matrix, genes: np.ndarray) -> sparse.csr_matrix:
-    """The scored genes, and a last column for all others, which keeps each spot's depth."""
-    scored = counts[:, genes]
-    rest = np.maximum(row_sums(counts) - row_sums(scored), 0)
-    return sparse.hstack([scored, rest[:, None]], "csr", np.float32)
 
 
 def _standardized(counts: sparse.csr_matrix) -> np.ndarray:

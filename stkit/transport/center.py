@@ -8,7 +8,7 @@ from scipy import sparse
 
 from stkit._core import points
 from stkit._core.progress import progress
-from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows
+from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows, with_rest
 from stkit._core.sums import weighted_sums
 from stkit._core.threads import spread
 from stkit.registration.frame import Framed, Slice
@@ -141,7 +141,7 @@ def _neighbourhoods(xy: np.ndarray, at_least: int = 1) -> np.ndarray:
 
 
 def _with_varying_genes(sides: list[Framed]) -> list[Framed]:
-    """Large slices with only the genes whose share varies most between neighbourhoods, by Pearson's χ²."""
+    """Large slices with the genes that vary most between neighbourhoods, by Pearson's χ², and the rest as one."""
     n_spots, n_genes = sides[0].values.shape
     n_kept = max(_GENES, _VALUES // n_spots)
     if n_kept > n_genes / 2:  # too little to gain
@@ -153,7 +153,7 @@ def _with_varying_genes(sides: list[Framed]) -> list[Framed]:
         return ((counts - expected) ** 2 / (expected + 1)).sum(axis=0)  # the 1 quiets rare genes
 
     genes = np.sort(np.argsort(-sum(spread(chi_squared, sides)), kind="stable")[:n_kept])
-    return spread(lambda side: replace(side, values=side.values[:, genes]), sides)
+    return spread(lambda side: replace(side, values=with_rest(side.values, genes)), sides)
 
 
 def _first_factors(
