@@ -38,9 +38,7 @@ def combine(slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoin
         raise InputError("There are no named slices to combine. Pass a dictionary, like {'A': a, 'B': b}.")
     named = {str(name): _checked(str(name), part) for name, part in slices.items()}
     if len(named) < len(slices) or "" in named:
-        raise InputError(
-            f"The slice names {list(slices)} are empty or repeated. Give each slice its own name."
-        )
+        raise InputError(f"The slice names {list(slices)} are empty or repeated. Give each its own name.")
     parts, (columns, measured) = list(named.values()), _match_genes(named, min_slices, allow_disjoint)
     check_size("The dataset", spots=sum(map(len, parts)), genes=measured.shape[1], slices=len(parts))
 
@@ -54,15 +52,13 @@ def combine(slices: Mapping[str, AnnData], *, min_slices: int = 1, allow_disjoin
     for name in named_layers(parts[0]):
         if all(name in part.layers for part in parts):
             adata.layers[name] = stack(part.layers[name] for part in parts)
-    adata.obsm[keys.SPATIAL] = np.vstack([part.obsm[keys.SPATIAL] for part in parts]).astype(float)
+    positions = [np.asarray(part.obsm[keys.SPATIAL], float) for part in parts]
+    width = min(xy.shape[1] for xy in positions)
+    adata.obsm[keys.SPATIAL] = np.vstack([xy[:, :width] for xy in positions])
     for key in [key for key in parts[0].obsm if key not in {*_STALE, keys.SPATIAL}]:
-        arrays = [part.obsm.get(key) for part in parts]
-        if len({np.shape(array)[1:] for array in arrays}) > 1 or any(array is None for array in arrays):
-            continue
-        if all(isinstance(array, pd.DataFrame) for array in arrays):
-            adata.obsm[key] = _join_tables(arrays).set_axis(adata.obs_names)
-        else:
-            adata.obsm[key] = (sparse.vstack if any(map(sparse.issparse, arrays)) else np.concatenate)(arrays)
+        arrays = [part.obsm[key] for part in parts if key in part.obsm]
+        if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
+            adata.obsm[key] = _join_arrays(arrays, adata.obs_names)
     if images := {library_key(name): entry for name, part in named.items() if (entry := library(part))}:
         adata.uns["spatial"] = images
     if any("log1p" in part.uns for part in parts):
@@ -201,6 +197,12 @@ def _join_obs(slices: dict[str, AnnData]) -> pd.DataFrame:
     suffixes = np.array([f"-{name}" for name in slices], object)
     obs.index = spots if spots.is_unique else unique_names(spots + suffixes[codes])
     return obs
+
+
+def _join_arrays(arrays: list[Any], spots: pd.Index) -> Any:
+    if all(isinstance(array, pd.DataFrame) for array in arrays):
+        return _join_tables(arrays).set_axis(spots)
+    return sparse.vstack(arrays, "csr") if any(map(sparse.issparse, arrays)) else np.concatenate(arrays)
 
 
 def _join_tables(tables: list[pd.DataFrame]) -> pd.DataFrame:

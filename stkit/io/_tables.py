@@ -40,11 +40,8 @@ def read_count_table(found: Located) -> AnnData:
         return float(np.mean(listed)), spelt.mean(), len(table) == len(names)
 
     def merit(name: Any) -> tuple[Any, ...]:
-        return (
-            notes[name].is_unique,
-            like_spots(pd.Index(notes[name], object)),
-            not is_number(notes[name].iloc[0]),
-        )
+        names = pd.Index(notes[name], object)
+        return names.is_unique, like_spots(names), not is_number(names[0])
 
     options = [name for name in notes if any(notes[name]) and (is_name(name) or lists_names(notes[name]))]
     key = found.barcode_key if found.barcode_key in notes else max(options, key=merit, default=None)

@@ -214,7 +214,7 @@ def _parse(block: dict[int, str], is_text: np.ndarray, separator: str, path: Pat
     return values.copy(), compute.ascii_trim(fields.take(np.flatnonzero(in_text)), ' "').to_pylist()
 
 
-def numbers(column: pd.Series, path: Path, _: object = None, *, counts: bool = False) -> np.ndarray:
+def numbers(column: pd.Series, path: Path, *, counts: bool = False) -> np.ndarray:
     """A column of `read_table` as floats. A decimal comma is read where it is unambiguous.
 
     Gaps are NaN, but `counts` may have none.

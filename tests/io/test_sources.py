@@ -142,6 +142,15 @@ def test_combine_finds_counts_in_any_storage(tmp_path, make_slice, place, storag
     assert_allclose(pp.counts(adata).toarray(), truth[:, : adata.n_vars])
 
 
+def test_combine_takes_depths_of_some_slices_and_sparse_arrays(make_slice):
+    a, b = make_slice(3), make_slice(2)
+    a.obsm["spatial"] = np.c_[a.obsm["spatial"], [7, 7, 7]]
+    a.obsm["rep"], b.obsm["rep"] = sparse.csc_matrix(np.ones((3, 4))), sparse.csc_matrix((2, 4))
+    adata = io.combine({"A": a, "B": b})
+    assert_array_equal(adata.obsm["spatial"], np.vstack([a.obsm["spatial"][:, :2], b.obsm["spatial"]]))
+    assert adata.obsm["rep"].sum(axis=1).ravel().tolist() == [[4, 4, 4, 0, 0]]
+
+
 def test_combine_refusals(make_slice):
     lost, several = make_slice(), make_slice(2)
     del lost.obsm["spatial"]
