@@ -10,10 +10,8 @@ from ._charts import sankey as sankey
 from ._colors import Paint as Paint
 from ._colors import palette as palette
 from ._colors import store_colors as store_colors
-from ._dots import MAX_DOTS as MAX_DOTS
 from ._dots import Frame as Frame
 from ._dots import Spots as Spots
-from ._dots import tile as tile
 from ._genes import dotplot as dotplot
 from ._genes import trends as trends
 from ._genes import violins as violins
@@ -31,7 +29,6 @@ from ._style import grid as grid
 from ._style import sample as sample
 from ._tissue import SliceMaps as SliceMaps
 from ._tissue import Umap as Umap
-from ._tissue import lassoed as lassoed
 from ._tissue import maps as maps
 from ._tissue import spatial as spatial
 from ._tissue import umap as umap

@@ -75,11 +75,8 @@ class Scene:
             elif tooltips := options_of(layer).get("hover_tooltips"):
                 hovers.append(Model("HoverTool", renderers=[renderer], tooltips=tooltips, visible=False))
         parts = hook_of(panel, Guides).models(panel, ranges[0], look["frame_height"], both=self.live)
-        parts |= {
-            "renderers": renderers + parts["renderers"],
-            "below": _axis(look, "x"),
-            "left": _axis(look, "y"),
-        }
+        parts["renderers"][:0] = renderers
+        parts |= {"below": _axis(look, "x"), "left": _axis(look, "y")}
         # BokehJS fails when a drawn plot gains a part, so a plot with other parts has another name.
         kinds = [part.properties.get("name", part.kind) for own in parts.values() for part in own]
         return Model(
@@ -105,9 +102,9 @@ def _is_map(panel: Any) -> bool:
 
 
 def _range(ends: Any) -> Model:
-    return (
-        Model("DataRange1d") if ends is None else Model("Range1d", start=float(ends[0]), end=float(ends[1]))
-    )
+    if ends is None:
+        return Model("DataRange1d")
+    return Model("Range1d", start=float(ends[0]), end=float(ends[1]))
 
 
 def _axis(look: dict[str, Any], name: str) -> list[Model]:
@@ -149,7 +146,7 @@ def _marks(layer: Any) -> tuple[dict[str, Any], Model]:
     if kind == "Patches":
         data = {name: [shape[column] for shape in layer.data] for name, column in columns.items()}
     else:
-        data = {name: layer.dimension_values(column) for name, column in columns.items()}
+        data = {name: np.asarray(layer.dimension_values(column)) for name, column in columns.items()}
 
     def option(name: str) -> Any:
         return field(look[name]) if look[name] in data else look[name]

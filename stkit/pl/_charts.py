@@ -63,11 +63,15 @@ def bars(
 
 def curve(table: pd.DataFrame, x: str, y: str, *, title: str = "") -> hv.Overlay:
     """`y` against `x`, as dots on a line."""
-    line = hv.Curve(table, x, y)
-    layers = style(line, color=DOMAINS[0], line_width=2) * style(
-        hv.Scatter(line), color=DOMAINS[0], size=7, line_color=None
-    )
-    return finish(layers, title, (420, 240), padding=0.08, xlabel=x, ylabel=y)
+    places, values = (_access.lookup(table, name, "The table") for name in (x, y))
+    axes = dict[str, Any](xlabel=x, ylabel=y, padding=0.08)
+    if places.dtype.kind not in "fiu":
+        places, names = pd.factorize(places)
+        axes |= named_axis("x", names, x, room=420)
+    line = hv.Curve((places, values), x, y)
+    layers = style(line, color=DOMAINS[0], line_width=2)
+    layers *= style(hv.Scatter(line), color=DOMAINS[0], size=7, line_color=None)
+    return finish(layers, title, (420, 240), **axes)
 
 
 def composition(adata: AnnData, color: str = keys.DOMAIN, *, by: str = keys.SLICE) -> hv.Rectangles:

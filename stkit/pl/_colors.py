@@ -12,7 +12,7 @@ from bokeh.palettes import Viridis256
 from scipy.spatial.distance import cdist
 
 from stkit import _access, keys, pp
-from stkit._core.rows import log_normalize
+from stkit._core.rows import log_normalize, row_sums
 from stkit.errors import InputError
 
 INK, GREY, SLATE = "#1f2933", "#d5d9de", "#7b8794"
@@ -117,6 +117,9 @@ class Paint:
         """Paint each spot with the entry of `colors` at its place."""
         return cls(places.astype(np.float32), (-0.5, max(len(colors), 1) - 0.5), colors, title)
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def __getitem__(self, rows: Any) -> "Paint":
         return replace(self, values=self.values[rows])
 
@@ -124,6 +127,8 @@ class Paint:
         """Grey out the spots that are not chosen."""
         if chosen is None:
             return self
+        if (chosen := np.asarray(chosen, bool)).shape != self.values.shape:
+            raise InputError(f"`highlight` must be true or false for each of the {len(self.values)} spots.")
         missing = "not chosen" + f", or {self.missing}" * bool(np.isnan(self.values[chosen]).any())
         return replace(self, values=np.where(chosen, self.values, np.float32("nan")), missing=missing)
 
@@ -152,7 +157,7 @@ class Expression:
         self.totals: np.ndarray | None = None
         try:
             self.matrix = pp.counts(adata)
-            self.totals, self.unit = np.asarray(self.matrix.sum(axis=1)).ravel(), "log counts per 10,000"
+            self.totals, self.unit = row_sums(self.matrix), "log counts per 10,000"
         except InputError:
             self.matrix, self.unit = _access.matrix(adata), "expression"
 

@@ -43,22 +43,19 @@ class Frame:
         """The positions that are drawn at these points of the square."""
         return np.asarray(drawn, float) / [self.factor, -self.factor] + self.middle
 
-    def window(self, ranges: Any = None) -> Window:
-        """The square that holds these ranges of x and y, or else the whole frame."""
-        if not ranges or not all(ranges):
-            return (-self.reach, self.reach), (-self.reach, self.reach)
-        (x, y), half = np.mean(ranges, axis=1).tolist(), float(np.ptp(ranges, axis=1).max()) / 2 or self.reach
-        return (x - half, x + half), (y - half, y + half)
+    @property
+    def window(self) -> Window:
+        """The ranges of x and y."""
+        return (-self.reach, self.reach), (-self.reach, self.reach)
 
     @property
     def axes(self) -> list[tuple[str, str]]:
         """Names and labels for x and y. HoloViews zooms axes with one label together."""
         return [(axis, f"{axis} within {self.reach}") for axis in "xy"]
 
-    def image(self, raster: Raster, side: int, alpha: float = 1, window: Any = None) -> hv.RGB:
-        """A layer of `side` × `side` pixels."""
-        (left, right), (bottom, top) = window = self.window(window)
-        image = hv.RGB(raster.draw(window, side), self.axes, list("RGBA"), bounds=(left, bottom, right, top))
+    def image(self, raster: Raster, side: int, alpha: float = 1) -> hv.RGB:
+        """The square as a layer of `side` × `side` pixels."""
+        image = hv.RGB(raster.draw(self.window, side), self.axes, list("RGBA"), bounds=self.reach)
         return style(image, alpha=alpha, hooks=[raster], default_tools=TOOLS)
 
 
@@ -66,9 +63,8 @@ class Spots:
     """Positions that are already in `frame`, as discs that just touch, times `scale`."""
 
     def __init__(self, xy: np.ndarray, frame: Frame, size: int, scale: float = 1) -> None:
-        strip = xy[
-            np.argpartition(abs(xy[:, 0] - np.median(xy[:, 0])), min(len(xy), MAX_DOTS) - 1)[:MAX_DOTS]
-        ]
+        offsets = abs(xy[:, 0] - np.median(xy[:, 0]))  # a strip down the middle is enough to find the spacing
+        strip = xy[np.argpartition(offsets, min(len(xy), MAX_DOTS) - 1)[:MAX_DOTS]]
         gap = np.median(nearest(strip, strip[sample(len(strip), 200)], 5)[0][:, 1:]) if len(xy) > 1 else 0
         least = frame.reach / 200 if len(xy) <= MAX_DOTS else 0  # a raster shows even the smallest
         self.xy, self.frame, self.radius = xy, frame, scale * max(0.52 * float(gap), least)
@@ -83,17 +79,17 @@ class Spots:
         """Whether each spot lies inside a polygon that was drawn on the map."""
         return Path(corners).contains_points(self.xy)
 
-    def layer(self, paint: Paint, *, alpha: float = 1, window: Any = None) -> hv.Element:
-        """Dots, or a raster of `window` if there are many. Grey spots lie under the others."""
+    def layer(self, paint: Paint, *, alpha: float = 1) -> hv.Element:
+        """Dots, or a raster if there are many. Grey spots lie under the others."""
         order = np.argsort(~np.isnan(paint.values), kind="stable")
         xy, paint = self.xy[order], paint[order]
         if len(xy) > MAX_DOTS:
             raster = Raster(lru_cache(1)(partial(_rasterise, xy, paint, self.radius)))
-            return self.frame.image(raster, self.side, alpha, window)
+            return self.frame.image(raster, self.side, alpha)
         columns = {"x": xy[:, 0], "y": xy[:, 1], "value": paint.values}
         dots = hv.Points(columns, self.frame.axes, "value", datatype=["dictionary"])
         look: dict[str, Any] = {"cmap": paint.shades, "clim": paint.limits, "clipping_colors": {"NaN": GREY}}
-        look |= {"radius": self.radius, "line_color": None, "alpha": alpha, "nonselection_alpha": alpha}
+        look |= {"radius": self.radius, "line_color": None, "alpha": alpha}
         hover = Hover(list(paint.colors or ()), paint.missing)
         return style(dots, color="value", show_legend=False, default_tools=TOOLS, hooks=[hover], **look)
 
@@ -104,7 +100,7 @@ def fit_limits(paint: Paint, parts: Iterable[tuple[Spots, Any]]) -> Paint:
     Means of shallow bins lie far under single bins' values, and would all be dark on those bins' scale.
     """
     pixels = [
-        _pixels(spots.xy, paint[rows], spots.frame.window(), spots.side)[0]
+        _pixels(spots.xy, paint[rows], spots.frame.window, spots.side)[0]
         for spots, rows in parts
         if paint.fitted and len(spots.xy) > MAX_DOTS
     ]
@@ -142,14 +138,7 @@ def _rasterise(xy: np.ndarray, paint: Paint, radius: float, window: Window, side
 def square(layers: list[Any], title: str, frame: Frame, size: int, **options: Any) -> Any:
     """Layers over each other at equal scales, with a scale bar where the units are known."""
     figure = hv.Overlay(layers) if len(layers) > 1 else layers[0]
-    look: dict[str, Any] = dict(zip(["xlim", "ylim"], frame.window(), strict=True))
+    look: dict[str, Any] = dict(zip(["xlim", "ylim"], frame.window, strict=True))
     look |= {"xaxis": None, "yaxis": None, "shared_axes": True, "scale_bar": frame.to_scale}
     look |= {"default_tools": TOOLS, "active_tools": ["pan"]}
     return finish(figure, title, (size, size), **look | options)
-
-
-def tile(xy: Any, values: Any, title: str, frame: Frame, size: int, *, window: Any = None) -> hv.Element:
-    """A map of positions that are already in `frame`, with its own key. `window` is the ranges in view."""
-    spots = xy if isinstance(xy, Spots) else Spots(xy, frame, size)
-    colours = fit_limits(values if isinstance(values, Paint) else Paint.of(values), [(spots, slice(None))])
-    return square([spots.layer(colours, window=window)], title, frame, size, key=colours.key)

@@ -25,7 +25,7 @@ def violins(
     parts = paint(adata, split)
     shades = parts.shades
     cells = Paint.of(adata.obs[by], colors).values * len(shades) + parts.values
-    edges = np.histogram_bin_edges(numbers.values[np.isfinite(numbers.values)], 48)
+    edges = np.histogram_bin_edges(numbers.values[np.isfinite(numbers.values)].astype(float), 48)
     heights, step = np.linspace(edges[0], edges[-1], 48), 0.86 / len(shades)
     shapes, means, lacking = [], [], []
     for cell, values in pd.Series(numbers.values).groupby(cells):
@@ -39,8 +39,8 @@ def violins(
         outline = {"x": np.r_[middle - half, (middle + half)[::-1]], "y": np.r_[heights, heights[::-1]]}
         shapes.append(outline | {"shade": shades[part] if split else list(colors.values())[group]})
         means.append((middle, own.mean()))
-    layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None, framewise=True)
-    layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6, framewise=True)
+    layers = style(hv.Polygons(shapes, vdims="shade"), color="shade", line_color=None)
+    layers *= style(hv.Scatter(means), color="white", line_color=INK, size=6)
     layers *= labels(lacking, angle=90)
     axes: dict[str, Any] = named_axis("x", colors, by)
     axes |= {"ylim": (float(edges[0]), float(edges[-1])), "ylabel": ""}

@@ -57,11 +57,10 @@ class Pair:
         opacity: float = 0.8,
         size: int = 230,
         key: bool = True,
-        window: Any = None,
     ) -> hv.Overlay:
         """The second slice, in smaller dots, over the first. `key` adds the legend or colour bar.
 
-        The confidence is that of this pair's matches. `window` is the ranges of x and y in view.
+        The confidence is that of this pair's matches.
         """
         moved, title = _access.lookup(self.moved, stage, "The list of stages"), self.STAGES[stage]
         if isinstance(color, str):
@@ -69,21 +68,19 @@ class Pair:
         under, over = self._paints(color)
         opacity *= 0.7 if len(moved) > MAX_DOTS else 1  # pixels leave no gaps to see through
         layers = [
-            Spots(self.fixed, self.frame, size).layer(under, alpha=0.7, window=window),
-            Spots(moved, self.frame, size, 0.7).layer(over, alpha=opacity, window=window),
+            Spots(self.fixed, self.frame, size).layer(under, alpha=0.7),
+            Spots(moved, self.frame, size, 0.7).layer(over, alpha=opacity),
         ]
         both = replace(under, values=np.r_[under.values, over.values])
         return square(layers, title, self.frame, size, key=both.key if key else None)
 
-    def mounted(
-        self, side: int, color: Any = None, *, marks: Any = (), size: int = 230, window: Any = None
-    ) -> Any:
+    def mounted(self, side: int, color: Any = None, *, marks: Any = (), size: int = 230) -> hv.Overlay:
         """Slice 0 or 1 alone as it was mounted, over its image. `marks`, in its own coordinates, are numbered."""
         name, frame, colours = list(self.colors)[side], self.own_frames[side], self._paints(color)[side]
         image = tissue_raster(self.adata, name, frame.invert)
-        layers: list[Any] = [frame.image(image, 2 * size, window=window)] if image else []
+        layers: list[Any] = [frame.image(image, 2 * size)] if image else []
         spots = Spots(frame(self.given[side]), frame, size)
-        layers.append(spots.layer(colours, alpha=0.6 if image else 1, window=window))
+        layers.append(spots.layer(colours, alpha=0.6 if image else 1))
         at = frame(np.reshape(marks, (-1, 2)))
         layers.append(style(hv.Points(at), color="white", line_color=INK, size=17))
         layers.append(labels((x, y, number) for number, (x, y) in enumerate(at, 1)))
@@ -114,13 +111,13 @@ class Pair:
         layer = Spots(self.moved["after"], self.frame, size).layer(shift, alpha=0.8)
         return square([layer, mesh], title, self.frame, size, key=key)
 
-    def left_out(self, *, size: int = 230, key: bool = True) -> hv.Element:
+    def left_out(self, *, size: int = 230) -> hv.Element:
         """Spots of either slice that found no partner in the other."""
         colors = {f"only in {name}": shade for name, shade in self.colors.items()}
         places = np.concatenate([np.where(own, side, np.nan) for side, own in enumerate(self.unmatched)])
         colours = replace(Paint.coded(places, colors), missing="matched")
         layer = Spots(np.vstack([self.fixed, self.moved["after"]]), self.frame, size, 1.3).layer(colours)
-        return square([layer], "Unmatched spots", self.frame, size, key=colours.key if key else None)
+        return square([layer], "Unmatched spots", self.frame, size, key=colours.key)
 
 
 def _match_lines(plan: Any, starts: np.ndarray, ends: np.ndarray) -> hv.Segments:

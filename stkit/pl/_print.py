@@ -64,38 +64,24 @@ def to_bytes(figure: Any, kind: str = "pdf", *, dpi: int = 300) -> bytes:
     kind, stream = kind.lower().removeprefix("."), BytesIO()
     if kind not in _METADATA:
         raise InputError(f"Cannot save a figure as {kind!r}. End the file's name in .pdf, .svg or .png.")
-    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE, _fonts()]):
+    fonts = {"font.family": [*matplotlib.rcParams["font.family"], "DejaVu Sans"]}  # the last has more symbols
+    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE, fonts]):
         _draw(figure, dpi).savefig(stream, format=kind, dpi=dpi, metadata=_METADATA[kind])
     return stream.getvalue()
 
 
-def _fonts() -> dict[str, Any]:
-    """The user's font, and one with more symbols behind it."""
-    return {"font.family": [*matplotlib.rcParams["font.family"], "DejaVu Sans"]}
-
-
 def _draw(figure: Any, dpi: int) -> Figure:
-    """A figure in matplotlib."""
-    page = Figure(figsize=(1, 1), dpi=72)  # so that boxes are measured in points
+    # Until `_arrange`, all panels lie in the corner of this page, so they are sized in inches and measured in points.
+    page = Figure(figsize=(1, 1), dpi=72)
     figure = grid(figure, len(figure)) if isinstance(figure, list) else figure
     if getattr(getattr(figure, "layout", None), "meta", None) == "stkit stack":
         _arrange(page, [_stack(page, figure)], 1)
     elif isinstance(figure, hv.core.Dimensioned):
-        panels, columns = panels_of(_current(figure))
-        _arrange(page, [_panel(page, _current(panel), dpi) for panel in panels], columns)
+        panels, columns = panels_of(figure)
+        _arrange(page, [_panel(page, panel, dpi) for panel in panels], columns)
     else:
         raise InputError(f"Cannot save a {type(figure).__name__}. Give one figure, or several in `pl.grid`.")
     return page
-
-
-def _current(figure: Any) -> Any:
-    figure = figure.main if isinstance(figure, hv.AdjointLayout) else figure
-    return figure[()] if isinstance(figure, hv.DynamicMap) else figure
-
-
-def _axes(page: Figure, width: float, height: float) -> Any:
-    """Axes of this many inches, which stay in the corner of the one-inch page until `_arrange` sets them."""
-    return page.add_axes((0, 0, width, height))
 
 
 def _arrange(page: Figure, panels: list[Any], columns: int) -> None:
@@ -118,16 +104,14 @@ def _arrange(page: Figure, panels: list[Any], columns: int) -> None:
 
 def _panel(page: Figure, panel: Any, dpi: int) -> Any:
     if isinstance(panel, hv.Empty):
-        axes = _axes(page, 0.01, 0.01)
-        axes.set_axis_off()
-        return axes
+        return page.add_axes((0, 0, 0.01, 0.01), frame_on=False, xticks=[], yticks=[])
     layers = [layer for layer in layers_of(panel) if not isinstance(layer, hv.Dataset) or len(layer)]
     framed = next(
         (part for part in (panel, *layers) if hook_of(part, Guides)), panel
     )  # under a user's layers
     look = options_of(framed) | options_of(panel)
     size = np.array([look.get("frame_width", 300), look.get("frame_height", 300)]) / _PIXELS_PER_INCH
-    axes = _axes(page, *size)
+    axes = page.add_axes((0, 0, *size))
     axes.set_title(look.get("title", "").replace("{{", "{").replace("}}", "}"))
     for name, axis, spine in (("x", axes.xaxis, "bottom"), ("y", axes.yaxis, "left")):
         if f"{name}ticks" in look:
@@ -227,7 +211,7 @@ def _scale_bar(axes: Any) -> None:
 
 def _stack(page: Figure, figure: Any) -> Any:
     """Plotly's traces as its camera sees them, with the farthest drawn first."""
-    scene, axes = figure.layout.scene, _axes(page, 1, 1)
+    scene, axes = figure.layout.scene, page.add_axes((0, 0, 1, 1))
     eye = np.array([scene.camera.eye[axis] for axis in "xyz"], float)
     right = np.cross([0, 0, 1], eye)
     view = np.array([right, np.cross(eye, right), eye])

@@ -177,7 +177,7 @@ class Results:
 
     def expression(self, gene: str, *, center: bool = False) -> np.ndarray:
         """A gene's log1p counts per 10,000 at each spot of the slices, or the centres. NaN: not measured."""
-        if center and gene in self.genes and gene not in self.merged.columns:
+        if center and gene in self.genes and gene not in self.center.var_names:
             return np.full(self.center.n_obs, np.nan, np.float32)
         return (self.merged if center else self.measured)([gene]).ravel()
 

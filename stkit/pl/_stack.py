@@ -59,7 +59,8 @@ def stack(
     tilt = 0.35 if solids or not spacing else np.clip(gap / (high - low)[1], 0.15, 0.35)
     zoom = min(3.2 / (high - low)[0], 1.85 / ((high - low) @ [0, tilt, 0.95]))
     size = float(np.clip(160 * zoom / np.sqrt(len(drawn) / len(shown)), 2, 7))
-    look = {"size": size / 2, "opacity": 0.3} if solids else {"size": size}
+    look: dict[str, Any] = {"size": size / 2, "opacity": 0.3} if solids else {"size": size}
+    look["symbol"] = "square"  # a third quicker than circles in WebGL without a graphics card
     traces = [*solids, *_dots(xyz[drawn].astype(np.float32), colours[drawn], look)]
     notes = _names(list(shown), [xyz[own] for own in chosen], zoom)
     if record["has_units"]:
@@ -148,7 +149,7 @@ def _solid(adata: AnnData, xyz: np.ndarray, rows: np.ndarray, colours: Paint, na
     return go.Mesh3d(**arrays, color=(colours.colors or {})[name], name=_plain(name), hoverinfo="name")
 
 
-def _dots(xyz: np.ndarray, colours: Paint, look: dict[str, float]) -> list[go.Scatter3d]:
+def _dots(xyz: np.ndarray, colours: Paint, look: dict[str, Any]) -> list[go.Scatter3d]:
     def trace(part: np.ndarray, name: str, **marker: Any) -> go.Scatter3d:
         x, y, z = xyz[part].T
         legend = {"name": _plain(name), "showlegend": bool(name), "hoverinfo": "name"}

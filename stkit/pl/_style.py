@@ -12,7 +12,7 @@ import numpy as np
 from stkit import _access
 from stkit.errors import InputError
 from stkit.pl._colors import INK, Key
-from stkit.pl._hooks import Guides, options_of, shorten
+from stkit.pl._hooks import Guides, hook_of, options_of, shorten
 
 _STYLED: WeakKeyDictionary[Any, int] = (
     WeakKeyDictionary()
@@ -33,6 +33,8 @@ def chosen_slices(rows: dict[str, np.ndarray], names: Any) -> dict[str, np.ndarr
 
 def named_axis(axis: str, names: Any, label: str = "", *, room: int = 1000) -> dict[str, Any]:
     """Options for names at 0, 1, 2 and so on along x or down y. They slant if they need over `room` pixels."""
+    if not len(names):
+        raise InputError(f"There are no groups to draw: {label or 'the column'} has no values.")
     short, ends = shorten(names, 28), (-0.6, len(names) - 0.4)
     options: dict[str, Any] = {"ticks": list(enumerate(short))[:: 1 + len(short) // 200], "label": label}
     slant = 45 * (7 * len(short) * max(map(len, short)) > room)
@@ -55,8 +57,11 @@ def style(element: Any, **options: Any) -> Any:
 
 
 def is_unchanged(figure: Any) -> bool:
-    """Whether a figure has only the layers and options that stkit gave it."""
-    return all(figure.traverse(lambda part: isinstance(part, hv.Empty) or _STYLED.get(part, -1) == part.id))
+    """Whether a figure has whole panels, with only the layers and options that stkit gave them."""
+    styled = figure.traverse(lambda part: isinstance(part, hv.Empty) or _STYLED.get(part, -1) == part.id)
+    return all(styled) and all(
+        isinstance(own, hv.Empty) or hook_of(own, Guides) for own in panels_of(figure)[0]
+    )
 
 
 def labels(words: Iterable[tuple[Any, Any, Any]], align: str = "center", angle: int = 0) -> hv.Labels:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import holoviews as hv
@@ -11,8 +11,9 @@ from anndata import AnnData
 from PIL import Image
 
 from stkit import _access, io, keys, tl
+from stkit.errors import InputError
 from stkit.pl._colors import Expression, paint
-from stkit.pl._dots import MAX_DOTS, TOOLS, Frame, Spots, fit_limits, square
+from stkit.pl._dots import Frame, Spots, fit_limits, square
 from stkit.pl._hooks import Raster, Window
 from stkit.pl._results import default_basis
 from stkit.pl._style import chosen_slices, grid, sample, style
@@ -58,10 +59,7 @@ def tissue_raster(adata: AnnData, name: str, to_spatial: Callable[[Any], np.ndar
 
 
 class SliceMaps:
-    """Live maps of slices, which keep their zoom when recoloured and sharpen as it grows.
-
-    `figure` holds them all, and `panels` each slice's `DynamicMap`. With `lasso` they have a lasso tool.
-    """
+    """Slices side by side, placed once to be drawn in many colourings. The options are those of `spatial`."""
 
     def __init__(
         self,
@@ -72,71 +70,42 @@ class SliceMaps:
         slice_key: str = keys.SLICE,
         columns: int = 4,
         size: int = 230,
-        lasso: bool = False,
     ) -> None:
-        self.adata, self.basis = adata, basis or default_basis(adata)
-        self.columns, self.size, self.lasso = columns, size, ["lasso_select"] * lasso
+        self.adata, self.basis, self.columns = adata, basis or default_basis(adata), columns
         rows, xy = _access.slice_rows(adata, slice_key), _access.positions(adata, self.basis, slice_key)
         self.rows, frames = chosen_slices(rows, slices), _frames(adata, xy, self.basis, rows)
         self.spots = {name: Spots(frames[name](xy[rows[name]]), frames[name], size) for name in self.rows}
         self.images = {name: self._image(name, frames[name]) for name in self.rows}
-        self._changed = hv.streams.Counter()
-        self.update()
 
-    def update(
-        self, color: Any = None, *, highlight: Any = None, opacity: float | None = None, image: bool = True
-    ) -> None:
-        """Draw again with these options, which are those of `spatial`."""
+    def draw(
+        self,
+        color: Any = None,
+        *,
+        highlight: Any = None,
+        opacity: float | None = None,
+        image: bool = True,
+        prefix: str = "",
+    ) -> hv.Layout:
+        """A map of each slice, with `prefix` before its name. The last of the first row has the key."""
         parts = zip(self.spots.values(), self.rows.values(), strict=True)
-        self._paint = fit_limits(paint(self.adata, color), parts).only(highlight)
-        self._key = None if color is None else self._paint[np.concatenate(list(self.rows.values()))].key
-        self._opacity, self._show_image = opacity, image
-        self._changed.event()
-
-    @cached_property
-    def panels(self) -> dict[str, hv.DynamicMap]:
-        """Each slice's live map."""
-
-        def live(name: str) -> hv.DynamicMap:
-            def draw(x_range: Any = None, y_range: Any = None, **_: Any) -> Any:
-                return self._panel(name, window=(x_range, y_range))
-
-            sharpens = self.images[name] or len(self.rows[name]) > MAX_DOTS
-            return hv.DynamicMap(draw, streams=[self._changed, *[hv.streams.RangeXY()] * bool(sharpens)])
-
-        return {name: live(name) for name in self.rows}
-
-    @cached_property
-    def figure(self) -> hv.Layout:
-        """All the live maps, with linked zoom."""
-        return grid(list(self.panels.values()), self.columns, linked=True)
+        colours = fit_limits(paint(self.adata, color), parts).only(highlight)
+        key = None if color is None else colours[np.concatenate(list(self.rows.values()))].key
+        keyed, panels = list(self.rows)[: self.columns][-1], []
+        for name, spots in self.spots.items():
+            photo = self.images[name] if image else None
+            alpha = (0.7 if photo else 1) if opacity is None else opacity
+            layers = [spots.frame.image(photo, 2 * spots.size)] if photo else []
+            layers.append(spots.layer(colours[self.rows[name]], alpha=alpha))
+            panels.append(
+                square(layers, prefix + name, spots.frame, spots.size, key=key if name == keyed else None)
+            )
+        return grid(panels, self.columns, linked=True)
 
     def inside(self, name: str, corners: Any) -> np.ndarray:
         """Whether each spot of the data lies inside a polygon drawn on this slice's map."""
         chosen = np.zeros(self.adata.n_obs, bool)
         chosen[self.rows[name]] = self.spots[name].inside(corners)
         return chosen
-
-    def draw(
-        self, color: Any = None, *, highlight: Any = None, opacity: float | None = None, image: bool = True
-    ) -> hv.Layout:
-        """The maps with these options, which are those of `spatial`."""
-        self.update(color, highlight=highlight, opacity=opacity, image=image)
-        return grid([self._panel(name) for name in self.rows], self.columns, linked=True)
-
-    def _panel(self, name: str, prefix: str = "", window: Any = None) -> Any:
-        """One slice's map as it is now; a live one has a `window`. The last of the first row has the key."""
-        spots, image, live = self.spots[name], self.images[name], window is not None
-        visible, layers = image is not None and self._show_image, []
-        if image and (visible or live):  # a live map keeps its layers
-            layers.append(spots.frame.image(image, 2 + 2 * self.size * visible, 1.0 * visible, window))
-        opacity = (0.7 if visible else 1) if self._opacity is None else self._opacity
-        dots = spots.layer(self._paint[self.rows[name]], alpha=opacity, window=window)
-        layers.append(style(dots, default_tools=TOOLS + self.lasso))
-        tools = {"default_tools": TOOLS + self.lasso}
-        tools["active_tools"] = (self.lasso or ["pan"]) + ["wheel_zoom"] * live
-        key = self._key if name == list(self.rows)[: self.columns][-1] else None
-        return square(layers, prefix + name, spots.frame, self.size, key=key, **tools)
 
     def _image(self, name: str, frame: Frame) -> Raster | None:
         if self.basis == keys.SPATIAL:
@@ -160,26 +129,22 @@ def spatial(
     opacity: float | None = None,
     columns: int = 4,
     size: int = 230,
-    live: bool = False,
 ) -> hv.Layout:
     """Slices side by side over their tissue images, with linked zoom.
 
     `color` is a column of `obs`, a gene, a list of those, or one value for each spot. `basis` is a key of
     `obsm`: by default the aligned positions without warps. Spots where `highlight` is false are grey.
-    With `live`, one colouring is drawn as `SliceMaps` draws it, for a kernel or a server.
     """
-    several = np.ndim(color) == 1 and 0 < len(color) != adata.n_obs and all(isinstance(c, str) for c in color)
     view = SliceMaps(adata, slices=slices, basis=basis, slice_key=slice_key, columns=columns, size=size)
-    if live and not several:
-        view.update(color, highlight=highlight, opacity=opacity, image=image)
-        return view.figure
+    draw = partial(view.draw, highlight=highlight, opacity=opacity, image=image)
+    if not (np.ndim(color) == 1 and 0 < len(color) != adata.n_obs and all(isinstance(c, str) for c in color)):
+        return draw(color)
     across = columns if len(view.rows) == 1 else min(columns, len(view.rows))
     expression, panels = cache(partial(Expression, adata)), list[Any]()
-    for own in color if several else [color]:
-        panels += [hv.Empty()] * (-len(panels) % across if len(view.rows) > 1 else 0)  # each starts a row
-        colours = None if own is None else paint(adata, own, expression)
-        view.update(colours, highlight=highlight, opacity=opacity, image=image)
-        panels += [view._panel(name, f"{own}, " if several else "") for name in view.rows]
+    for name in color:
+        if len(view.rows) > 1:  # each name starts a row
+            panels += [hv.Empty()] * (-len(panels) % across)
+        panels += draw(paint(adata, name, expression), prefix=f"{name}, ").values()
     return grid(panels, across, linked=True)
 
 
@@ -192,6 +157,9 @@ def maps(
     size: int = 215,
 ) -> hv.Layout:
     """One set of positions, drawn once for each title and values in `colors`, each on its own scale."""
+    xy = np.asarray(xy, float)[:, :2]
+    if not np.isfinite(xy).all() or any(len(own) != len(xy) for own in colors.values()):
+        raise InputError(f"All {len(xy)} spots need a finite position, and a value in each colouring.")
     frame = Frame.around(xy, um_per_unit)
     spots = Spots(frame(xy), frame, size)
     panels = [spots.draw(values, title) for title, values in colors.items()]
@@ -224,8 +192,3 @@ def umap(
 ) -> hv.Element:
     """The UMAP of the embedding. Spots where `highlight` is false are grey."""
     return Umap(adata, size=size).draw(color, highlight=highlight, title=title)
-
-
-def lassoed(adata: AnnData, corners: Any) -> np.ndarray:
-    """Whether each spot lies inside a polygon drawn on `umap`."""
-    return Umap(adata).inside(corners)

@@ -12,6 +12,7 @@ import holoviews as hv
 import pandas as pd
 from bokeh.embed import components
 from bokeh.resources import Resources
+from plotly.basedatatypes import BaseFigure
 
 from stkit import io, pl
 from stkit.pl._bokeh import Scene
@@ -20,12 +21,9 @@ from stkit.pl._style import is_unchanged
 
 CSS = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
 _VISIBLE_ROWS = 15  # what page.css has room for
-_VERDICTS = {
-    "good": "good",
-    "doubtful": "warn",
-    "no match": "bad",
-}  # of a pair, and the class of their colour
-_VERDICTS |= {"finished": "good", "needs a look": "warn", "failed": "bad"}  # of a cohort's dataset
+# The class of colour for each verdict on a pair, and on a cohort's dataset
+_VERDICTS = {"good": "good", "doubtful": "warn", "no match": "bad"}
+_VERDICTS |= {"finished": "good", "needs a look": "warn", "failed": "bad"}
 
 
 class Html(str):
@@ -114,23 +112,31 @@ def table(frame: pd.DataFrame, *, name: str | None = None, most: int = 300, bars
 
 
 def to_html(item: Any) -> str:
-    """Text, a table, a figure, or a list of those to set in a row."""
+    """A table, a figure, a list of items to set in a row, or anything else as text."""
     if isinstance(item, list):
         return text(Html("".join(f"<div>{to_html(part)}</div>" for part in item)), "row", "div")
-    if isinstance(item, str):
-        return item if isinstance(item, Html) else text(item)
     if isinstance(item, pd.DataFrame | pd.Series):
         return table(pd.DataFrame(item))
     if isinstance(item, hv.core.Dimensioned):
-        if is_unchanged(item):
-            return text(Html(embed(Scene().grid(item))), "plot", "div")
-        script, place = components(hv.render(item, backend="bokeh"))
-        return text(Html(place + script), "plot", "div")
-    # Browsers print a WebGL canvas blank, so a picture takes the place of the 3D stack.
-    live = Html(item.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False}))
-    if item.layout.meta != "stkit stack":
+        return text(_bokeh_html(item), "plot", "div")
+    if isinstance(item, BaseFigure):
+        return _plotly_html(item)
+    return item if isinstance(item, Html) else text(item)
+
+
+def _bokeh_html(figure: Any) -> Html:
+    if is_unchanged(figure):
+        return Html(embed(Scene().grid(figure)))
+    script, place = components(hv.render(figure, backend="bokeh"))
+    return Html(place + script)
+
+
+def _plotly_html(figure: Any) -> str:
+    live = Html(figure.to_html(full_html=False, config={"displaylogo": False, "scrollZoom": False}))
+    if figure.layout.meta != "stkit stack":
         return live
-    picture = b64encode(pl.to_bytes(item, "png", dpi=120)).decode()
+    # Browsers print a WebGL canvas blank, so a picture takes its place.
+    picture = b64encode(pl.to_bytes(figure, "png", dpi=120)).decode()
     printed = f'<img class="stkit-print" alt="The 3D stack" src="data:image/png;base64,{picture}">'
     return text(live, "screen", "div") + printed
 
@@ -147,7 +153,8 @@ def show(*items: Any) -> None:
 
 def start() -> None:
     """Put the scripts and styles that `show` needs into the notebook."""
-    sources = Resources("inline", components=["bokeh"], log_level="warn").js_raw
+    # HoloViews sets the title of a grid as a widget.
+    sources = Resources("inline", components=["bokeh", "bokeh-widgets"], log_level="warn").js_raw
     # If Panel has loaded Bokeh, a second copy would hide Panel's models.
     script = "\n".join([f"if (window.Bokeh?.version !== '{bokeh.__version__}') {{", *sources, "}"])
     show(Html(f"<style>{CSS}</style><script>{script}</script>"))

@@ -1,14 +1,13 @@
-"""Processor seconds to draw, recolour and save maps."""
+"""Processor seconds to draw, recolour and save maps, and seconds for a report."""
 
 import time
 
-import holoviews as hv
 import numpy as np
 from anndata import AnnData
 
-from stkit import io, pl
+from stkit import io, pl, report
 from tests import cases
-from tests.benchmarks.measure import DATA
+from tests.benchmarks.measure import DATA, command, seconds
 
 
 def cost(work, *arguments):
@@ -18,14 +17,14 @@ def cost(work, *arguments):
 
 
 def measure(adata, work):
-    gene, draw = pl.Results(adata).expression, hv.renderer("bokeh").get_plot
+    gene = pl.Results(adata).expression
     gene("MOBP"), pl.to_bytes(pl.spatial(adata[:99]))  # the first calls import, and sum the counts
     maps = pl.SliceMaps(adata)
-    live = draw(maps.figure)
-    row = {"Spots": adata.n_obs, "Draw": cost(lambda: draw(pl.spatial(adata, "label")))}
-    row["Recolour by label"] = cost(maps.update, "label")
-    row["Recolour by gene"] = cost(lambda: maps.update(gene("PCP4")))
-    live.cleanup()
+    live = pl.Live(maps.draw("slice"))
+    row = {"Spots": adata.n_obs, "Draw on a page": cost(lambda: pl.page.to_html(pl.spatial(adata, "label")))}
+    row["Draw live"] = cost(lambda: pl.Live(pl.spatial(adata, "label")))
+    row["Recolour by label"] = cost(lambda: live.update(maps.draw("label")))
+    row["Recolour by gene"] = cost(lambda: live.update(maps.draw(gene("PCP4"))))
     row["Save PDF"] = cost(pl.save, pl.spatial(adata, "label"), work / "maps.pdf")
     return row | {"PDF, MB": (work / "maps.pdf").stat().st_size / 1e6}
 
@@ -49,4 +48,13 @@ def maps(work):
         yield measure(io.combine({f"s{number}": own for number, own in enumerate(slices)}), work)
 
 
-PARTS = [maps]
+def reports(work):
+    sections = sorted(DATA.glob("dlpfc/*.h5ad"))
+    with report.Kernel() as kernel:  # it imports during the run, as the run's own does
+        command("run", *sections, "--label-key", "label", "--no-report", "--out", work)
+        row = {"At the end of a run": seconds(report.build, work, kernel=kernel)}
+    row["stkit report"] = command("report", work)["Seconds"]
+    yield row | {"MB": (work / "report.html").stat().st_size / 1e6}
+
+
+PARTS = [maps, reports]

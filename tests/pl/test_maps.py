@@ -4,7 +4,7 @@ import holoviews as hv
 import numpy as np
 import pandas as pd
 import pytest
-from bokeh.models import ColorBar, LassoSelectTool, Legend, ScaleBar
+from bokeh.models import ColorBar, Legend, ScaleBar
 from matplotlib.colors import to_hex
 from scipy.spatial import KDTree
 
@@ -87,6 +87,13 @@ def test_an_unknown_gene_is_an_error(block, draw):
         draw(block, "Pcp4")
 
 
+def test_values_or_a_highlight_that_do_not_fit_the_spots_are_refused(block):
+    with pytest.raises(InputError, match="1600 spots"):
+        pl.maps(block.obsm["spatial"], {"one slice's": np.arange(400)})
+    with pytest.raises(InputError, match="1600 spots"):
+        pl.spatial(block, "domain", highlight=np.arange(5))
+
+
 def test_a_mistyped_name_gets_a_suggestion(block):
     with pytest.raises(InputError, match="Did you mean 'domain'"):
         pl.spatial(block, ["A", "domian"])
@@ -96,6 +103,12 @@ def test_confidence_is_drawn_from_0_to_1(block):
     block.obs["domain_confidence"] = np.linspace(0.8, 0.9, block.n_obs)
     bar = plots(pl.spatial(block, "domain_confidence", slices=["a"]))[0].select_one({"type": ColorBar})
     assert (bar.color_mapper.low, bar.color_mapper.high, bar.title) == (0, 1, "domain confidence")
+
+
+def test_a_users_confidence_on_another_scale_is_not_clipped(block):
+    block.obs["call_confidence"] = np.linspace(0, 100, block.n_obs)
+    bar = plots(pl.spatial(block, "call_confidence", slices=["a"]))[0].select_one({"type": ColorBar})
+    assert bar.color_mapper.high > 99
 
 
 def test_a_domain_has_one_colour_everywhere_and_in_scanpys_place(block):
@@ -145,13 +158,20 @@ def test_dots_keep_their_size_in_a_small_selection(block):
 def test_large_slices_are_rasterised_the_right_way_up_and_sharpen_to_true_dots(tiny):
     xy = 10.0 * np.indices((160, 160)).reshape(2, -1).T
     frame, upper = pl.Frame.around(xy, 1), xy[:, 1] < 800
+    spots = pl.Spots(frame(xy), frame, 200)
     for colours in pl.Paint.of(np.where(upper, "top", "under")), pl.Paint.of(1 - upper):
-        image = pl.tile(frame(xy), colours, "", frame, 200)
+        image = spots.draw(colours, "")
         expected = [[*bytes.fromhex(shade[1:]), 255] for shade in (colours.shades[0], colours.shades[-1])]
         np.testing.assert_array_equal(pixels_at(image, [(0, 400), (0, -400)]), expected)
         assert pixels_at(image, np.random.default_rng(0).uniform(-790, 790, (999, 2)))[:, 3].all()  # no holes
-    close = pl.tile(frame(xy), upper, "", frame, 200, window=((0, 40), (0, 40)))
-    assert np.mean(close.data[..., 3] > 0) == pytest.approx(np.pi * 0.52**2, abs=0.04)
+    live = pl.Live(spots.draw(upper, ""))
+    ((plot, *_),) = live.model.children
+    for axis in (plot.x_range, plot.y_range):
+        axis.update(start=0, end=40)
+    live.update(live.figure)
+    assert np.mean(plot.renderers[0].data_source.data["image"][0] > 0) == pytest.approx(
+        np.pi * 0.52**2, abs=0.04
+    )
 
 
 def test_a_rare_gene_in_shallow_bins_still_shows_where_it_is(tiny):
@@ -166,13 +186,11 @@ def test_lassos_find_the_spots_drawn_inside_them(block):
     drawn = pl.umap(block, np.arange(block.n_obs))
     inside = drawn["value"][(drawn["x"] > 0) & (drawn["y"] > 0)]
     assert (
-        np.flatnonzero(pl.lassoed(block, [(0, 0), (2, 0), (2, 2), (0, 2)])).tolist() == sorted(inside) != []
+        np.flatnonzero(pl.Umap(block).inside([(0, 0), (2, 0), (2, 2), (0, 2)])).tolist()
+        == sorted(inside)
+        != []
     )
-    block.uns["spatial"] = {
-        "b": {"images": {"hires": np.ones((9, 9, 3))}, "scalefactors": {"tissue_hires_scalef": 1}}
-    }
-    maps = pl.SliceMaps(block, slices=["a", "b"], lasso=True)
-    assert all(plot.select_one({"type": LassoSelectTool}) for plot in plots(maps.figure))
+    maps = pl.SliceMaps(block, slices=["a", "b"])
     top = maps.inside("b", [(-100, 90), (100, 90), (100, 100), (-100, 100)])
     assert np.flatnonzero(top).tolist() == list(range(400, 420))
 

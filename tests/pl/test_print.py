@@ -11,33 +11,10 @@ import pandas as pd
 import pytest
 from bokeh.models import ColorBar
 from PIL import Image, ImageColor
-from scipy import ndimage, sparse
+from scipy import ndimage
 
 from stkit import InputError, pl
-
-FLOWS = pd.DataFrame({"source": ["L1", "L1"], "target": ["L1", "WM"], "spots": [5, 1]})
-LINKS = pd.DataFrame({"source": ["1"], "target": ["2"], "connectivity": [0.5], "in_tree": [True]})
-# Each figure, and words that it must hold
-FIGURES = {
-    "spatial": (
-        lambda a: pl.spatial(a, ["label", "A"], columns=3),
-        {"$x^2$ <b>", "_deep", "not measured", "50 µm"},
-    ),
-    "maps": (lambda a: pl.maps(a.obsm["spatial"], {"{x}": a.obsm["spatial"][:, 0]}), {"{x}", "100"}),
-    "umap": (pl.umap, {"UMAP by domain", "2"}),
-    "plan": (lambda a: pl.plan(a[:9], a[:9], sparse.eye(9), color="slice", title="Plan"), {"Plan", "a"}),
-    "stack": (lambda a: pl.stack(a, "label", surface="_deep"), {"$x^2$ <b>", "d", "50 µm"}),
-    "stack by gene": (lambda a: pl.stack(a, "A"), {"A, log counts per 10,000", "not measured"}),
-    "violins": (lambda a: pl.violins(a, "A", split="slice"), {"domain", "not measured"}),
-    "dotplot": (lambda a: pl.dotplot(a, ["A", "B"]), {"A", "50%", "scaled mean"}),
-    "composition": (pl.composition, {"share of spots", "d"}),
-    "paga": (lambda a: pl.paga(a, LINKS), {"1", "2"}),
-    "sankey": (lambda _: pl.sankey(FLOWS), {"L1", "WM"}),
-    "row": (
-        lambda _: [pl.bars(FLOWS, "target", "spots"), pl.curve(LINKS, "connectivity", "in_tree")],
-        {"WM", "in_tree"},
-    ),
-}
+from tests.pl.figures import FIGURES
 
 
 def words(figure):
@@ -104,13 +81,6 @@ def test_a_pdf_embeds_its_font_and_rasterises_only_large_slices(tiny, block):
 def test_a_saved_legend_is_whole(tiny):
     names = [f"a long name of cell type number {n}" for n in range(70)]
     assert words(pl.spatial(tiny(np.arange(140).reshape(70, 2), label=names), "label")) >= set(names)
-
-
-def test_a_live_map_is_saved_as_it_is_coloured_now(block):
-    maps = pl.SliceMaps(block, slices=["a"])
-    assert "_deep" not in words(maps.figure)
-    maps.update("label")
-    assert "_deep" in words(maps.figure)
 
 
 def test_a_users_colour_map_reaches_the_dots_and_the_colour_bar(block):
