@@ -8,6 +8,7 @@ from stkit.pl import Results, page
 from stkit.report._parts import Concern, Items, counted, heading, listed, maps, section, set_aside, table
 
 _MOST_PAIRS = 6  # named in the summary
+_SIZE = 260  # of a pair's maps, so that three and their legends fit the page
 
 
 def _worst(pairs: pd.DataFrame, most: int) -> pd.DataFrame:
@@ -88,10 +89,7 @@ def pairs(results: Results, *, max_pairs: int = 6, details: bool = False) -> Ite
     """Verdicts, and pairs before and after alignment. `details` adds match lines, the warp and confidence."""
     yield " ".join(_moves(results))
     yield from table(results.verdicts(), "pairs")
-    yield (
-        "Below, small dots are the second slice. In a good alignment, like colours lie on each other. "
-        "Unmatched spots have their slice's colour: they are tissue that the other slice lacks."
-    )
+    yield "Below, the second slice lies over the first. In a good alignment, like colours lie on each other."
     if len(results.pairs) > max_pairs:
         yield f"{max_pairs} of {len(results.pairs)} pairs are drawn: the least certain. The dashboard has all."
     for row in _worst(results.pairs, max_pairs).itertuples():
@@ -102,14 +100,12 @@ def pairs(results: Results, *, max_pairs: int = 6, details: bool = False) -> Ite
         # Labels are the better witness, since the alignment helps to shape the domains.
         anatomy = keys.DOMAIN if results.has(keys.DOMAIN) else None
         anatomy = results.label_key if {row.a, row.b} <= set(results.labelled) else anatomy
-        before, after = (
-            pair.overlay("before", anatomy, size=280, key=False),
-            pair.overlay("after", anatomy, size=280),
-        )
-        yield pl.grid([before, after, pair.left_out(size=280, key=False)], 3, linked=True)
+        before = pair.overlay("before", anatomy, size=_SIZE, key=False)
+        after = pair.overlay("after", anatomy, size=_SIZE)
+        yield pl.grid([before, after, pair.left_out(size=_SIZE)], 3, linked=True)
         if details:
-            confidence = pair.overlay(color=keys.CONFIDENCE, size=280)
-            yield pl.grid([pair.matches(size=280), pair.warp(size=280), confidence], 3)
+            confidence = pair.overlay(color=keys.CONFIDENCE, size=_SIZE)
+            yield pl.grid([pair.matches(size=_SIZE), pair.warp(size=_SIZE), confidence], 3)
 
 
 @section

@@ -39,9 +39,11 @@ def findings(results: Results) -> Items:
 
 def methods(results: Results) -> Items:
     yield f"In all, {_merging(results)}, after Zeira et al. (2022): a weighted mean of the matched counts,"
-    yield f"fitted together with {results.center.obsm[keys.NMF].shape[1]} non-negative factors."
+    fitted = min(record.get("genes", results.center.n_vars) for record in _records(results))
+    genes = f" on {fitted:,} of the genes" if fitted < results.center.n_vars else ""
+    yield f"fitted together with {results.center.obsm[keys.NMF].shape[1]} non-negative factors{genes}."
     if any(record.get("pooled") for record in _records(results)):
-        yield "Very large slices were fitted as pools, on their most variable genes, and matched by position."
+        yield "Very large slices were fitted as pools, and matched by position."
     if keys.CENTER_CLUSTER in results.center.obs:
         yield "The factors' weights were clustered by k-means."
 

@@ -62,8 +62,10 @@ def findings(results: Results) -> Items:
 
 def _embedding_methods(results: Results, made: dict[str, Any]) -> Items:
     slices, batch = made["slices"], made.get("batch_key", keys.SLICE)
+    unit = "spots"
     if (pooled := max(slices.get("pooled", [1]))) > 1.05:
-        yield f"For the embedding, spots were pooled into squares of about {pooled:.2g}."
+        unit = "pools"
+        yield f"For the embedding, neighbouring spots were summed into pools of about {round(pooled, 1):g}."
     is_spatial = made["parameters"]["inputs"] == "components"
     score = made.get("gene_score", "moran" if is_spatial else "seurat_v3")
     genes = f"the {len(made['genes']):,} genes with the highest {_GENE_SCORES.get(score, score)}"
@@ -71,7 +73,7 @@ def _embedding_methods(results: Results, made: dict[str, Any]) -> Items:
     yield f"Counts were normalised for depth and logged, and {genes} were used."
     if is_spatial:
         sizes = " to ".join(map(str, slices["neighbours"].agg(["min", "max"]).unique()))
-        averaged = f", and averaged over neighbourhoods of about {sizes} spots" * (sizes != "1")
+        averaged = f", and averaged over neighbourhoods of about {sizes} {unit}" * (sizes != "1")
         yield f"They were reduced to principal components{averaged}."
         batches = _access.donors(results.adata) if batch == keys.DONOR else results.adata.obs.get(batch, ())
         if pd.Series(batches).nunique() > 1:
@@ -125,7 +127,7 @@ def domains(results: Results, *, max_slices: int = 10) -> Items:
     if results.has(keys.DOMAIN_CONFIDENCE) and not reason:
         yield heading("Confidence of each spot's domain")
         yield from maps(results, keys.DOMAIN_CONFIDENCE, max_slices, image=False)
-        yield "From 0 (dark) to 1: how much more often a spot was clustered with its own domain than with any other."
+        yield "From 0 (dark: as often clustered with another domain) to 1 (yellow: always with its own)."
     if results.has(keys.EDITED):
         yield heading("Domains as edited")
         yield from maps(results, keys.EDITED, max_slices)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stkit import _access, keys, pl
+from stkit import _access, keys, pl, tl
 from stkit.pl import Results, page
 from stkit.report._parts import Concern, Items, heading, is_first_release, listed, section, set_aside
 
@@ -84,7 +84,9 @@ def _markers(results: Results, genes: list[str]) -> Items:
             yield pl.dotplot(results.adata, raised, n_genes=np.clip(45 // len(foreign), 1, 3))
     for start in range(0, len(genes), 4):
         batch = genes[start : start + 4]
-        columns = map(partial(_gene_maps, results), batch, results.measured(batch).T)
+        measured = results.measured(batch).T
+        denoised = tl.decode(results.adata, batch).T if "decoder" in results.record else [None] * len(batch)
+        columns = map(partial(_gene_maps, results), batch, measured, denoised)
         yield pl.grid([panel for row in zip(*columns, strict=True) for panel in row], len(batch))
     if genes:
         yield f"Each gene in the slice that has most of it, in {results.measured.unit}. Tests use measured values."
@@ -93,12 +95,12 @@ def _markers(results: Results, genes: list[str]) -> Items:
         yield best_markers(results, "edited_markers", "domain")
 
 
-def _gene_maps(results: Results, gene: str, values: np.ndarray) -> list[Any]:
+def _gene_maps(results: Results, gene: str, values: np.ndarray, denoised: Any) -> list[Any]:
     """A gene as measured and denoised, in the slice that has most of it; if possible, not one set aside."""
     aside, totals = set_aside(results), {name: values[rows].sum() for name, rows in results.slices.items()}
     name = max(totals, key=lambda name: (np.isfinite(totals[name]), name not in aside, totals[name]))
     (xy, units), rows = results.place(name), results.slices[name]
     shown = {f"{gene} in {name}": values[rows]}
-    if "decoder" in results.record:
-        shown[f"{gene}, denoised"] = results.denoiser(rows)(gene)
+    if denoised is not None:
+        shown[f"{gene}, denoised"] = denoised[rows]
     return pl.maps(xy, shown, um_per_unit=units, size=200).values()

@@ -35,9 +35,8 @@ def findings(results: Results) -> Items:
             rival = scores.drop("stkit").idxmax()
             lead = scores["stkit"] - scores[rival]
             standing = "about as well as" if abs(lead) < _TIE else "better than" if lead > 0 else "worse than"
-            sentence = (
-                f"{subject} the labels {standing} the best baseline, “{rival}”: {pl.GLOSSARY.get(rival)}."
-            )
+            meaning = f": {pl.GLOSSARY[rival]}" if rival in pl.GLOSSARY else ""
+            sentence = f"{subject} the labels {standing} the best baseline, “{rival}”{meaning}."
             yield sentence if lead > -_TIE else Concern(sentence)
     if len(check := results.optional("denoising")):
         gain = 1 - check.set_index("method")["relative"]["stkit"]

@@ -162,6 +162,17 @@ def test_one_domain_comes_with_its_reason():
     assert "noise" in sentences(methods, "one domain")[0]
 
 
+def test_methods_count_pools_and_fitted_genes_as_recorded(results):
+    adata, centre = results["full"].adata.copy(), results["full"].center.copy()
+    assert not sentences(words(pl.Results(adata, centre))[2], "pool")
+    adata.uns["stkit"]["embeddings"]["X_tacos"]["slices"]["pooled"] = 120.0
+    for record in centre.uns["stkit"].get("centers", {"": centre.uns["stkit"].get("center")}).values():
+        record["genes"] = 7
+    methods = words(pl.Results(adata, centre))[2]
+    assert "about 120." in sentences(methods, "summed into pools")[0]
+    assert "7 of the genes" in sentences(methods, "factors")[0]
+
+
 def test_a_domain_of_one_donor_is_flagged(tissue):
     tissue.obs["donor"] = tissue.obs["slice"].cat.rename_categories(["ann", "bob", "cy"])
     private = (tissue.obs["donor"] == "bob") & (tissue.obs["label"] == "WM")
