@@ -143,6 +143,7 @@ def _marks(layer: Any) -> tuple[dict[str, Any], Model]:
     (kind, places), look = _GLYPHS[type(layer)], options_of(layer)
     names = layer.dimensions(label="name")
     columns = dict(zip(places, names, strict=False)) | {name: name for name in names[len(places) :]}
+    data: dict[str, Any]
     if kind == "Patches":
         data = {name: [shape[column] for shape in layer.data] for name, column in columns.items()}
     else:

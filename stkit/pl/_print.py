@@ -211,7 +211,8 @@ def _scale_bar(axes: Any) -> None:
 
 def _stack(page: Figure, figure: Any) -> Any:
     """Plotly's traces as its camera sees them, with the farthest drawn first."""
-    scene, axes = figure.layout.scene, page.add_axes((0, 0, 1, 1))
+    scene = figure.layout.scene
+    axes: Any = page.add_axes((0, 0, 1, 1))
     eye = np.array([scene.camera.eye[axis] for axis in "xyz"], float)
     right = np.cross([0, 0, 1], eye)
     view = np.array([right, np.cross(eye, right), eye])
