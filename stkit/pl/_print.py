@@ -106,12 +106,11 @@ def _panel(page: Figure, panel: Any, dpi: int) -> Any:
     if isinstance(panel, hv.Empty):
         return page.add_axes((0, 0, 0.01, 0.01), frame_on=False, xticks=[], yticks=[])
     layers = [layer for layer in layers_of(panel) if not isinstance(layer, hv.Dataset) or len(layer)]
-    framed = next(
-        (part for part in (panel, *layers) if hook_of(part, Guides)), panel
-    )  # under a user's layers
+    # A user's overlay has no guides of its own, but one of its layers may.
+    framed = next((part for part in (panel, *layers) if hook_of(part, Guides)), panel)
     look = options_of(framed) | options_of(panel)
-    size = np.array([look.get("frame_width", 300), look.get("frame_height", 300)]) / _PIXELS_PER_INCH
-    axes = page.add_axes((0, 0, *size))
+    width, height = (look.get(side, 300) / _PIXELS_PER_INCH for side in ("frame_width", "frame_height"))
+    axes: Any = page.add_axes((0, 0, width, height))
     axes.set_title(look.get("title", "").replace("{{", "{").replace("}}", "}"))
     for name, axis, spine in (("x", axes.xaxis, "bottom"), ("y", axes.yaxis, "left")):
         if f"{name}ticks" in look:
