@@ -53,7 +53,7 @@ class Figure(pn.viewable.Viewer):
         else:
             self.live = pl.Live(figure, **self.options)
             # Bokeh paints all the plots of a layout again when any part of it changes. A Pane starts a new layout.
-            self.pane.object = Row(Pane(elements=[self.live.model]))
+            self.pane.object = Row(children=[Pane(elements=[self.live.model])])
 
     def __panel__(self) -> pn.Column:
         return pn.Column(self.pane, self.note)

@@ -1,38 +1,46 @@
-"""Geometry of one cloud of points: its spacing, its neighbours, compact groups and separate pieces."""
+"""Geometry of one cloud of points: its spacing, its neighbours and compact groups."""
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
-_SAMPLE = 20_000
+_MANY = 20_000  # queries from which threads pay
+_FEW = 1_000  # points from which a median is taken
+_DISC = 21  # points that measure a density: three rings of an array, and the middle
+_EVEN = (
+    1.15  # how much farther the next neighbour lies than the nearest: 1 in an array, about 1.55 among cells
+)
 
 
 def nearest(points: np.ndarray, queries: np.ndarray, k: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Distances to, and rows of, the `k` points nearest each query, as two queries × k arrays."""
     ranks = np.arange(1, min(k, len(points)) + 1)
     tree = cKDTree(points, balanced_tree=False, compact_nodes=False)
-    return tree.query(queries, ranks, workers=-1 if len(queries) > _SAMPLE else 1)
+    return tree.query(queries, ranks, workers=-1 if len(queries) > _MANY else 1)
+
+
+def thinned(rows: np.ndarray, limit: int) -> np.ndarray:
+    """At most `limit` rows, at equal steps."""
+    return rows[:: 1 + (len(rows) - 1) // limit]
 
 
 def spacing(points: np.ndarray) -> float:
     """Median distance from a position to the nearest different one."""
     distinct = np.unique(points[:, 0] + 1j * points[:, 1]).view(np.float64).reshape(-1, 2)
-    return float(np.median(nearest(distinct, distinct[:: 1 + len(distinct) // (3 * _SAMPLE)], 2)[0][:, -1]))
+    return float(np.median(nearest(distinct, thinned(distinct, 3 * _MANY), 2)[0][:, -1]))
 
 
 def pitch(points: np.ndarray) -> float:
     """Side of the square that a typical point has to itself. Unlike spacing, it ignores how regular they are."""
-    sample = points[:: 1 + len(points) // _SAMPLE]
-    distances = nearest(points, sample, 21)[0]
+    distances = nearest(points, thinned(points, _FEW), _DISC)[0]
     typical = np.median(np.sqrt((distances**2).mean(axis=1)))
     return float(typical * np.sqrt(2 * np.pi / distances.shape[1])) or spacing(points)
 
 
-def is_grid(points: np.ndarray) -> bool:
-    """Whether the points are as evenly spaced as an array's."""
-    distances = nearest(points, points[:: 1 + len(points) // 500], 3)[0]
-    return bool(np.median(distances[:, -1]) < 1.15 * np.median(distances[:, min(1, len(points) - 1)]))
+def is_grid(points: np.ndarray, k: int = 2) -> bool:
+    """Whether a typical point's `k` nearest are equally far, as in an array."""
+    distances = nearest(points, thinned(points, _FEW), 1 + k)[0]
+    return bool(np.median(distances[:, -1]) < _EVEN * np.median(distances[:, min(1, len(points) - 1)]))
 
 
 def spatial_order(points: np.ndarray) -> np.ndarray:
@@ -79,25 +87,3 @@ def kernel(points: np.ndarray, queries: np.ndarray, width: float, k: int) -> spa
     weights /= weights.sum(axis=1, keepdims=True)
     starts = np.arange(0, weights.size + 1, weights.shape[1])
     return sparse.csr_matrix((weights.ravel(), columns.ravel(), starts), shape=(len(queries), len(points)))
-
-
-def pieces(xy: np.ndarray) -> np.ndarray:
-    """Each point's separate piece, numbered from 0, the largest. Stray points join the nearest piece."""
-    points = np.unique(xy[np.random.default_rng(0).permutation(len(xy))[:30_000]], axis=0)
-    ends = nearest(points, points, 16)[1]
-    starts = np.broadcast_to(ends[:, :1], ends.shape).ravel()
-    graph = sparse.csr_matrix((np.ones(ends.size), (starts, ends.ravel())))
-    # Mutual neighbours adapt to the density, and a stray spot has few in common with any of its own.
-    mutual = graph.minimum(graph.T)
-    part = connected_components((mutual @ mutual).multiply(mutual) > 7, directed=False)[1]
-    sizes = np.bincount(part)
-    solid = sizes[part] >= max(20, 0.05 * sizes.max())
-    if len(np.unique(part[solid])) < 2:
-        return np.zeros(len(xy), int)
-    part = np.unique(part[solid], return_inverse=True)[1][nearest(points[solid], points)[1][:, 0]]
-    # A sparse layer joins its two sides along a whole front; a few strays do not.
-    member = sparse.csr_matrix((np.ones(len(part)), (np.arange(len(part)), part)))
-    side = np.sqrt(np.bincount(part))
-    joined = (member.T @ mutual @ member).toarray() > np.maximum(8, 0.15 * np.minimum.outer(side, side))
-    piece = connected_components(joined, directed=False)[1][part][nearest(points, xy)[1][:, 0]]
-    return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece]

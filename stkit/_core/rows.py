@@ -20,16 +20,6 @@ def row_sums(values: sparse.csr_matrix, data: np.ndarray | None = None) -> np.nd
     return sums
 
 
-def group_sums(values: Any, labels: np.ndarray) -> np.ndarray:
-    """Dense sums of the rows with each label, numbered from 0 without gaps."""
-    ordered, starts = values[np.argsort(labels, kind="stable")], np.cumsum([0, *np.bincount(labels)])
-    if not sparse.issparse(values):
-        return np.add.reduceat(ordered, starts[:-1])
-    # One long row for each group: its repeated columns add up.
-    shape = len(starts) - 1, values.shape[1]
-    return sparse.csr_matrix((ordered.data, ordered.indices, ordered.indptr[starts]), shape).toarray()
-
-
 def mix_rows(weights: sparse.csr_matrix, values: sparse.csr_matrix) -> sparse.csr_matrix:
     """`weights @ values` as float32 with sorted columns, on all cores."""
     weights = sparse.csr_matrix(weights, dtype=np.float32)

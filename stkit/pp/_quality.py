@@ -60,13 +60,13 @@ def quality(
 def pieces(adata: AnnData, *, slice_key: str = keys.SLICE, spatial_key: str = keys.SPATIAL) -> np.ndarray:
     """Each spot's separate piece of tissue, numbered within its slice from 1, the largest.
 
-    A piece has at least 20 spots and about 5% as many as the largest. Stray spots join the nearest piece.
+    A piece has over 16 spots and about 5% as many as the largest. Stray spots join the nearest piece.
     """
-    from stkit._core import points
+    from stkit.registration import tissue
 
     xy, numbers = _access.positions(adata, spatial_key, slice_key), np.ones(adata.n_obs, int)
     for rows in _access.slice_rows(adata, slice_key).values():
-        numbers[rows] += points.pieces(xy[rows])
+        numbers[rows] += tissue.pieces(xy[rows])
     return numbers
 
 

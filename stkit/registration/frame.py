@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stkit._core import points
+from stkit.registration import constants as const
 from stkit.registration.transform import Transform
 
 
@@ -44,14 +45,13 @@ class Framed(Slice):
         centred = (xy - middle) / unit
         radii = np.hypot(*centred.T)
         probe = np.random.default_rng(0).random(values.shape[1], dtype=np.float32)
-        fingerprints = np.asarray(values @ probe, dtype=np.float64) + 1e-9 * np.round(radii, 4)
+        fingerprints = np.asarray(values @ probe, dtype=np.float64) + 1e-9 * np.round(radii, 3)
 
         def pick(reach: np.ndarray) -> np.ndarray:
-            return centred[
-                np.argmax(np.where(reach >= 0.618 * np.quantile(reach, 0.9), fingerprints, -np.inf))
-            ]
+            is_outer = reach >= const.OUTER * np.quantile(reach, const.STRAY)
+            return centred[np.argmax(np.where(is_outer, fingerprints, -np.inf))]
 
-        ahead = pick(radii + 1e-9) if np.quantile(radii, 0.9) > 0 else centred[radii.argmax()]
+        ahead = pick(radii + 1e-9) if np.quantile(radii, const.STRAY) > 0 else centred[radii.argmax()]
         ahead = ahead / np.linalg.norm(ahead)
         aside = np.array([-ahead[1], ahead[0]])
         axes = np.array([ahead, aside if pick(np.abs(centred @ aside)) @ aside >= 0 else -aside])

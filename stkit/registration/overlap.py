@@ -8,16 +8,12 @@ from scipy import sparse
 
 from stkit._core import points
 from stkit._core.rows import row_sums, scale_rows
+from stkit.registration import constants as const
 from stkit.registration.features import Sites
 from stkit.registration.field import Comparison, Field, robust_weights, smoothing
 from stkit.registration.transform import Transform
 from stkit.transport.costs import Cost
 from stkit.transport.geometry import gaps
-
-_CONTEXT_WEIGHT = 0.1
-_POSITION_WEIGHT = 0.3
-_REACH = 0.9  # grid steps within which the other slice must have a spot
-_OUTLIER = 3.0  # times the usual difference between contexts, beyond which places are not alike
 
 
 @dataclass(frozen=True)
@@ -34,17 +30,20 @@ class Context:
         width = smoothing(sites[0], sites[1], transform.scale)
         widths = width, width / transform.scale
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]
-        under, own = fields[0].at(transform.apply(sites[1].xy)), fields[1].at(sites[1].xy)[0]
+        (under, cover), own = fields[0].at(transform.apply(sites[1].xy)), fields[1].at(sites[1].xy)[0]
         trust: np.ndarray | float = 1.0
-        for _ in range(4):  # a region found in one slice only must not pass for usual disagreement
-            comparison = Comparison.of(*under, own, trust)
-            residuals = comparison.residuals(comparison.directions(trust)[0])
-            trust = robust_weights(residuals) ** 4
-        metric = comparison.metric(trust, floor=0.25) / np.float32(np.sqrt(own.shape[1]))
-        values, roughness = [], []
-        for side, (mean, scale) in enumerate(comparison.standards):
-            values.append((fields[side].at(xy[side])[0] - mean) * scale @ metric)
-            at_sites = (fields[side].at(sites[side].xy)[0] - mean) * scale @ metric
+        for _ in range(
+            const.STEPS + 1
+        ):  # a region found in one slice only must not pass for usual disagreement
+            comparison = Comparison.of(under, own, cover * trust, floor=const.LEAST_EMPHASIS)
+            trust = robust_weights(comparison.residuals(under, own)) ** const.DISTRUST
+        values, roughness, per_direction = [], [], np.float32(own.shape[1] ** (-1 / 2))
+        for side, field in enumerate(fields):
+            at_spots, at_sites = (
+                per_direction * comparison.project(side, field.at(places)[0])
+                for places in (xy[side], sites[side].xy)
+            )
+            values.append(at_spots)
             moments = Sites(sites[side].xy, np.column_stack([at_sites, (at_sites**2).sum(axis=1)]))
             around = Field(moments, 2 * widths[side]).at(xy[side])[0]
             roughness.append(np.maximum(around[:, -1] - (around[:, :-1] ** 2).sum(axis=1), 0))
@@ -57,9 +56,9 @@ class Context:
 
     def added_to(self, cost: Cost, xy_a: np.ndarray, moved_b: np.ndarray) -> Cost:
         """`cost` plus squared distances between contexts and between registered positions."""
-        per_length = np.sqrt(_POSITION_WEIGHT) / max(points.pitch(xy_a), points.pitch(moved_b))
+        per_length = np.sqrt(const.POSITION_WEIGHT) / max(points.pitch(xy_a), points.pitch(moved_b))
         a, b = (
-            np.hstack([np.sqrt(_CONTEXT_WEIGHT) * own, per_length * xy])
+            np.hstack([np.sqrt(const.CONTEXT_WEIGHT) * own, per_length * xy])
             for own, xy in ((self.a, xy_a), (self.b, moved_b))
         )
         return replace(
@@ -90,32 +89,30 @@ def soft_plan(
     A spot has one if the other slice lies under it and, somewhere nearby, looks alike. Matched spots of `a` send
     their whole weight. Those of `b` take what lies over them, so the slices may differ in density.
     """
-    pitch_a, pitch_b = points.pitch(a), points.pitch(b)
-    # Scattered cells leave gaps, so they need a longer reach and a softer kernel than an array.
-    on_grids = points.is_grid(a) and points.is_grid(b)
-    step = max(pitch_a, pitch_b) * (1 if on_grids else 1.8)
+    width = max(Sites(xy, xy, points.is_grid(xy)).kernel_width for xy in (a, b))
     links = []
     for source, other in ((a, b), (b, a)):
-        distances, found = points.nearest(other, source, 6)
-        near = distances[:, 0] <= _REACH * step
+        distances, found = points.nearest(other, source, const.NEIGHBOURS)
+        near = distances[:, 0] <= const.REACH * width
         links.append((np.repeat(np.flatnonzero(near), found.shape[1]), found[near].ravel()))
     rows, columns = np.concatenate([links[0][0], links[1][1]]), np.concatenate([links[0][1], links[1][0]])
     misfits = gaps(context.a, context.b, rows, columns)
-    is_alike = misfits <= (max(_OUTLIER * np.median(misfits), 0.08 * context.unrelated) if len(rows) else 0)
+    usual = np.median(misfits) if len(rows) else 0
+    is_alike = misfits <= max(const.OUTLIER * usual, const.SLIGHT * context.unrelated)
     from_a = np.arange(len(rows)) < len(links[0][0])
     has_a, has_b = np.zeros(len(a), dtype=bool), np.zeros(len(b), dtype=bool)
     has_a[rows[is_alike & from_a]] = has_b[columns[is_alike & ~from_a]] = True
     kept = has_a[rows] & has_b[columns]
     rows, columns = rows[kept], columns[kept]
-    alike_grids = on_grids and pitch_b > 0.8 * pitch_a
-    closeness = np.exp(-gaps(a, b, rows, columns) / (2 * (step * (0.15 if alike_grids else 0.3)) ** 2))
+    closeness = np.exp(-gaps(a, b, rows, columns) / (2 * (const.BLUR * width) ** 2))
     plan = sparse.csr_matrix((closeness + 1e-30, (rows, columns)), (len(a), len(b)))
-    for round_ in range(1 if alike_grids else 4):
-        if round_:  # even out what the spots of b take
-            plan.data *= (weights[1] / np.maximum(np.bincount(plan.indices, plan.data, len(b)), 1e-300))[
-                plan.indices
-            ]
-        plan = scale_rows(plan, 1 / np.maximum(row_sums(plan), 1e-300))
-        plan.data += 1e-5  # every spot with a counterpart keeps a partner
-        plan = scale_rows(plan, weights[0] / np.maximum(row_sums(plan), 1e-300))
-    return plan
+    for _ in range(const.STEPS):  # Sinkhorn's scaling evens out what the spots of b take
+        plan = _with_row_sums(plan, weights[0])
+        plan.data *= (weights[1] / (np.bincount(plan.indices, plan.data, len(b)) + 1e-300))[plan.indices]
+    plan = _with_row_sums(plan, 1.0)
+    plan.data += 1e-5  # every spot with a counterpart keeps a partner
+    return _with_row_sums(plan, weights[0])
+
+
+def _with_row_sums(plan: sparse.csr_matrix, sums: np.ndarray | float) -> sparse.csr_matrix:
+    return scale_rows(plan, sums / np.maximum(row_sums(plan), 1e-300))

@@ -1,28 +1,16 @@
 """What is known about a pose before expression is read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from stkit._core import points
+from stkit.registration import constants as const
 from stkit.registration.features import Sites
 from stkit.registration.transform import Transform, procrustes, rotation
 
-SCALE_STEP = 1.2  # between the scales of a search; refinement covers the gaps
-
-_AS_MOUNTED = 4.0  # odds against a section mounted face down, and against one mounted at random: a judgement
-_UPRIGHT = 5.0  # degrees between sections mounted the same way up: typical of the heart and HER2 series
-_OUTLINE_GAPS = (
-    0.005,
-    0.08,
-)  # of the radius: from outlines that coincide to those of real, freely cut neighbours
-_EXACT_SCALE = 1e-3  # how far a given scale, or the ratio of two arrays' spacings, is off if it holds at all
-_DENSITY = 0.1  # how far the spacing of scattered cells differs between sections, as in BaristaSeq
-_SAME_SPACING = (
-    0.02  # measured spacings of one platform in one unit differ by less, as in HER2's jittered arrays
-)
-
-_ANGLES = np.linspace(0, 2 * np.pi, 180, endpoint=False)
+_ANGLES = np.linspace(0, 2 * np.pi, const.DIRECTIONS, endpoint=False)
 _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
 
 
@@ -43,47 +31,41 @@ class Prior:
         """The handedness that a fit must have, if any."""
         return None if self.allow_mirror else self.given.mirrored
 
+    @property
+    def has_drawn_outlines(self) -> bool:
+        """Imaged cells lie in a window that may follow the anatomy. An array's edge says nothing of the tissue."""
+        return not (self.a.on_grid or self.b.on_grid)
+
     @cached_property
     def scales(self) -> dict[float, float]:
         """The likely scales, each with its relative tolerance. If there is only one, no other is possible."""
+        given = {self.given.scale: const.EXACT}
         if self.scale_known:
-            return {self.given.scale: _EXACT_SCALE}
+            return given
         if not (self.a.on_grid and self.b.on_grid):
-            return {self.given.scale: _EXACT_SCALE, self.a.pitch / self.b.pitch * (1 + 1e-9): _DENSITY}
-        equal_spacing = self.a.step / self.b.step
-        if abs(np.log(equal_spacing / self.given.scale)) < _SAME_SPACING:
-            return {self.given.scale: _EXACT_SCALE}
-        return {self.given.scale: 10 * _EXACT_SCALE, equal_spacing: _EXACT_SCALE}
+            return given | {self.a.pitch / self.b.pitch * (1 + 1e-9): const.SIMILAR}
+        equal_spacing = _step(self.a) / _step(self.b)
+        is_same = abs(np.log(equal_spacing / self.given.scale)) < const.SAME_SPACING
+        return given if is_same else given | {equal_spacing: const.EXACT}
 
     def log_density(self, transform: Transform) -> float:
         """Up to a constant. Tails are heavy, so that clear expression overrules any of the terms."""
-        relative = transform.rigid @ self.given.inverse()
-        orientation = (
-            -np.log(_AS_MOUNTED)
-            if relative.mirrored
-            else np.log1p(_AS_MOUNTED * 360 * _cauchy(relative.angle, _UPRIGHT))
-        )
-        scale = np.log(
-            sum(_cauchy(np.log(transform.scale / likely), width) for likely, width in self.scales.items())
-        )
-        # The density of a gap that is equally likely at any magnitude, in the three dimensions of a pose.
-        outline = -3 * np.log1p(min(self.outline_gap(transform), _OUTLINE_GAPS[1]) / _OUTLINE_GAPS[0])
-        return float(orientation + scale + outline)
-
-    def outline_gap(self, transform: Transform) -> float:
-        """The root-mean-square distance between the slices' convex hulls, as a share of their radius."""
-        gaps = self._reach_a - _reach(transform.apply(self._hull_b))
-        return float(np.sqrt((gaps**2).mean()) / (abs(self._reach_a.mean()) + 1e-12))
+        relative = transform @ self.given.inverse()
+        upright = 2 * np.pi * _cauchy(np.radians(relative.angle), np.radians(const.UPRIGHT))
+        orientation = 1 / const.AS_MOUNTED if relative.mirrored else 1 + const.AS_MOUNTED * upright
+        scale = sum(_cauchy(np.log(transform.scale / likely), width) for likely, width in self.scales.items())
+        gaps = (self._reach_a - _reach(transform.apply(self._hull_b))) / (abs(self._reach_a.mean()) + 1e-12)
+        coincidence = np.exp(-(gaps**2).mean() / (2 * const.SAME_OUTLINE**2)) * self.has_drawn_outlines
+        return float(np.log(orientation * scale * (1 + const.OUTLINE_ODDS * coincidence)))
 
     def by_outline(self, pose: Transform) -> Transform:
-        """The pose, turned by at most 20° from `pose`, at which the convex hulls differ least."""
-        turns = np.radians(np.linspace(-20, 20, 81))
-        reach_b = _reach(pose.apply(self._hull_b))
-        gaps = self._reach_a - np.interp(_ANGLES - turns[:, None], _ANGLES, reach_b, period=2 * np.pi)
-        shifts = gaps @ _DIRECTIONS.T * (2 / len(_ANGLES))
-        misfits = np.linalg.norm(gaps - shifts @ _DIRECTIONS, axis=1)
-        best = np.argmin(misfits * (1 + np.abs(turns)))  # a round outline gives no reason to turn
-        return Transform.similarity(rotation(turns[best]), shifts[best]) @ pose
+        """The pose near `pose` at which the convex hulls differ least."""
+        for _ in range(const.STEPS):
+            reach = _reach(pose.apply(self._hull_b))
+            motions = np.column_stack([*_DIRECTIONS, -np.gradient(reach, _ANGLES)])
+            *shift, turn = np.linalg.lstsq(motions, self._reach_a - reach)[0]
+            pose = Transform.similarity(rotation(turn), np.array(shift)) @ pose
+        return pose
 
     def guides(self) -> list[Transform]:
         """The poses that landmarks or a start dictate: at each likely scale, and both ways up if they are in line."""
@@ -94,8 +76,20 @@ class Prior:
         scales = [*self.scales, None] if len(self.scales) > 1 else list(self.scales)
         fits = [procrustes(source, goal, mirror=hand, scale=scale) for scale in scales for hand in hands]
         errors = np.array([np.linalg.norm(fit.apply(source) - goal) for fit in fits])
-        slack = 0.1 * np.linalg.norm(goal - goal.mean(axis=0))
+        slack = const.ANOTHER_ANSWER * np.linalg.norm(goal - goal.mean(axis=0))
         return [fit for fit, error in zip(fits, errors, strict=True) if error <= errors.min() + slack]
+
+    def answer_radius(self, scale: float) -> float:
+        """How far apart two transforms may put the spots and still be one answer."""
+        return const.ANOTHER_ANSWER * np.sqrt(max(self.a.area, self.b.area * scale**2))
+
+    def is_one_answer(self, one: Transform, other: Transform) -> bool:
+        gaps = np.linalg.norm(one.apply(self.b.xy) - other.apply(self.b.xy), axis=1)
+        return bool(gaps.mean() <= self.answer_radius(one.scale))
+
+    def reversed(self) -> "Prior":
+        """The prior over the transforms of `a` onto `b`."""
+        return replace(self, a=self.b, b=self.a, given=self.given.inverse())
 
     @cached_property
     def _reach_a(self) -> np.ndarray:
@@ -104,6 +98,12 @@ class Prior:
     @cached_property
     def _hull_b(self) -> np.ndarray:
         return self.b.xy[np.unique((self.b.xy @ _DIRECTIONS).argmax(axis=0))]
+
+
+def _step(sites: Sites) -> float:
+    """The spacing of an array. A mean over the neighbours of a square grid cancels the jitter of its spots."""
+    distances = points.nearest(sites.xy, sites.xy, 1 + 4)[0][:, 1:]
+    return float(np.median(distances.mean(axis=1))) or sites.pitch
 
 
 def _reach(xy: np.ndarray) -> np.ndarray:

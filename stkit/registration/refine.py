@@ -1,165 +1,134 @@
 """Gauss–Newton fits of a pose, and of a smooth warp, to two feature fields."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from stkit._core import points
 from stkit._core.threads import spread
+from stkit.registration import constants as const
 from stkit.registration.field import Comparison, robust_weights
 from stkit.registration.score import Target
 from stkit.registration.transform import Lattice, Transform, rotation
 
-_STEPS = 3  # on the sites, from a fit to pools; a coarser fit takes twice as many
-_OVERSTEP = 1.3  # noise in the slopes inflates the curvature, which makes plain steps too short
-_LANDMARK_SHARE = 0.2  # of all the expression's pull
-
 
 @dataclass(frozen=True)
 class Fit:
-    """The map pose(xy + basis · weights)."""
+    """The map pose(xy + basis · weights), and the stiffness that holds its weights."""
 
     pose: Transform
-    weights: np.ndarray = field(
-        default_factory=lambda: np.empty((2, 0))
-    )  # 2 × modes of the warp; no columns if it is rigid
+    weights: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))  # 2 × modes; none if it is rigid
+    stiffness: float = 0.0
 
 
-@dataclass(frozen=True)
 class Fitter:
-    """Fits the second slice of a target to its first."""
+    """Fits the second slice of a target to its first. `landmarks` are 2 × k × 2 places in each."""
 
-    target: Target
-    landmarks: np.ndarray  # 2 × k × 2: places in the first slice, and in the second
-
-    @cached_property
-    def lattice(self) -> Lattice:
-        return Lattice.around(self.target.xy)
-
-    @property
-    def _rough(self) -> int:
-        """The finest level with at most a thousand pools."""
-        return sum(len(xy) > 1000 for xy in self.target.levels)
+    def __init__(self, target: Target, landmarks: np.ndarray) -> None:
+        self.target, self.goals = target, landmarks[0]
+        self.coarse = range(sum(len(xy) > const.POOLS for xy in target.levels))
+        self.sites, self.pools = (np.vstack([target.levels[k], landmarks[1]]) for k in (0, len(self.coarse)))
+        self.lattice = Lattice.around(target.xy)
 
     @cached_property
     def _bases(self) -> list[np.ndarray]:
-        return [
-            self.lattice.basis(np.vstack([xy, self.landmarks[1]]))
-            for xy in self.target.levels[: self._rough + 1]
-        ]
+        return [self.lattice.basis(xy) for xy in (self.sites, self.pools)]
 
     def rough_pose(self, start: Transform, *, free_scale: bool = False) -> Transform:
-        """Refine a rotation and shift, and perhaps the scale, on at most about a thousand pools."""
-        return self._descend(
-            Fit(start), self._rough, (6 if free_scale else 2) * _STEPS, free_scale=free_scale
-        ).pose
+        """Refine a rotation and shift, and perhaps the scale, on pools, which see further than sites."""
+        return self._descend(Fit(start), 2 * const.STEPS, pooled=True, free_scale=free_scale).pose
 
     def fine_pose(self, start: Transform, *, free_scale: bool = False) -> Transform:
         """The same on the sites themselves."""
-        return self._descend(Fit(start), 0, _STEPS, free_scale=free_scale).pose
+        return self._descend(Fit(start), const.STEPS, pooled=False, free_scale=free_scale).pose
 
-    def held_out(self, pose: Transform, stiffnesses: list[float]) -> Iterator[tuple[float, np.ndarray, Fit]]:
-        """For ever softer warps: where each site lands when its patch is left out of the fit, and one such fit."""
-        target, basis = self.target, self._bases[0][: len(self.target.xy)]
-        patches = points.group(target.xy, min(len(target.xy) // 12 + 2, 100), rounds=1)
-        halves = np.argsort(points.spatial_order(points.averager(patches) @ target.xy))[patches] % 2
-        folds = [Fit(pose, np.zeros((2, basis.shape[1])))] * 2
+    def held_out(self, pose: Transform) -> np.ndarray:
+        """Where each site lands under a warp that was fitted to the other half of a chequerboard of patches."""
+        xy = self.target.xy
+        patches = points.group(xy, min(len(xy) // const.PATCH_SITES + 2, const.SQUARES), rounds=1)
+        halves = np.argsort(points.spatial_order(points.averager(patches) @ xy))[patches] % 2
+        fits = spread(lambda half: self._bend(pose, const.STEPS, halves != half), (0, 1))
+        moved = [self._moved(fit)[: len(xy)] for fit in fits]
+        return np.where(halves[:, None], moved[1], moved[0])
 
-        def fit_without(fold: int, stiffness: float) -> Fit:
-            fit = self._descend(folds[fold], self._rough, _STEPS, stiffness / 2, seen=halves != fold)
-            return self._descend(fit, 0, _STEPS - 1, stiffness / 2, seen=halves != fold)
-
-        for stiffness in stiffnesses:
-            folds = spread(partial(fit_without, stiffness=stiffness), (0, 1))
-            moved = [fit.pose.apply(target.xy + basis @ fit.weights.T) for fit in folds]
-            yield stiffness, np.where(halves[:, None], moved[1], moved[0]), folds[0]
-
-    def warp(self, start: Fit, stiffness: float) -> Transform:
-        """The warp fitted to all sites, from coarse to fine."""
-        fit = self._descend(
-            self._descend(start, self._rough, 2 * _STEPS, stiffness), 0, 2 * _STEPS, stiffness
-        )
+    def warp(self, pose: Transform) -> Transform:
+        """The warp fitted to all sites."""
+        fit = self._bend(pose, 2 * const.STEPS, True)
         return fit.pose @ self.lattice.warp(fit.weights)
 
+    def _bend(self, pose: Transform, steps: int, seen: np.ndarray | bool) -> Fit:
+        """From a stiff fit to pools, to the final one."""
+        stiffness = const.STIFFNESS * float(np.mean(seen))
+        start = Fit(pose, np.zeros((2, self._bases[0].shape[1])), const.ANNEALING * stiffness)
+        rough = self._descend(start, steps, pooled=True, seen=seen)
+        return self._descend(replace(rough, stiffness=stiffness), steps, pooled=False, seen=seen)
+
+    def _moved(self, fit: Fit) -> np.ndarray:
+        shifts = self._bases[0] @ fit.weights.T.astype(np.float32) if fit.weights.size else 0
+        return fit.pose.apply(self.sites + shifts)
+
     def _pulls(
-        self, moved: np.ndarray, level: int, seen: np.ndarray | bool, trust: np.ndarray | float
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each pool's 2 × 2 curvature and gradient of the misfit with respect to its place, and new weights."""
+        self, moved: np.ndarray, pooled: bool, seen: np.ndarray | bool, trust: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The misfit's 2 × 2 curvature and its gradient, side by side, at each pool and landmark. Also new weights."""
         target = self.target
+        moved, marks = np.split(moved, [len(target.xy)])
         read = target.field.read(moved)
-        values, mass = target.pooled(
-            np.hstack([read[:, :-1], target.features]), read[:, -1] * seen, range(level)
-        )
-        under, slopes_x, slopes_y, own = np.hsplit(values, 4)
-        comparison = Comparison.of(under, mass, own, trust)
-        metric = comparison.metric(trust)
-        residuals = comparison.residuals(metric)
+        values, mass = np.hstack([read[:, :-1], target.features]), read[:, -1] * seen
+        if pooled:
+            values, mass = target.pooled(values, mass, self.coarse)
+        under, *slopes, own = np.split(values, np.arange(1, 4) * target.features.shape[1], axis=1)
+        comparison = Comparison.of(under, own, mass * trust)
+        residuals = comparison.residuals(under, own)
         trust = robust_weights(residuals)
-        to_residuals = comparison.standards[0][1][:, None] * metric
-        slopes = np.stack([slopes_x @ to_residuals, slopes_y @ to_residuals], axis=1)
-        weighted = slopes * (mass * trust)[:, None, None]
-        return (
-            np.einsum("nak,nbk->nab", weighted, slopes),
-            np.einsum("nak,nk->na", weighted, residuals),
-            trust,
-        )
+        terms = np.stack([*(slope @ comparison.maps[0] for slope in slopes), residuals], axis=1)
+        pulls = np.einsum("nak,nbk->nab", terms[:, :2], terms) * (mass * trust)[:, None, None]
+        if not pooled:
+            pulls = target.summed(pulls.reshape(len(pulls), -1), self.coarse).reshape(-1, 2, 3)
+        springs = np.dstack([np.tile(np.eye(2), (len(marks), 1, 1)), marks - self.goals])
+        strength = const.LANDMARK_SHARE * (np.einsum("naa->", pulls[:, :, :2]) + 1e-6) / max(len(marks), 1)
+        return np.vstack([pulls, strength * springs], dtype=np.float32), trust
 
     def _descend(
-        self,
-        start: Fit,
-        level: int,
-        steps: int,
-        stiffness: float = 0.0,
-        *,
-        free_scale: bool = False,
-        seen: np.ndarray | bool = True,
+        self, fit: Fit, steps: int, *, pooled: bool, free_scale: bool = False, seen: np.ndarray | bool = True
     ) -> Fit:
         """Minimise the misfit of the `seen` sites plus stiffness · ‖weights‖²."""
-        pose, weights, (goals, marks) = start.pose, start.weights, self.landmarks
-        n_sites, n_modes = len(self.target.xy), weights.shape[1]
-        sites, pools = (np.vstack([self.target.levels[k], marks]) for k in (0, level))
-        site_basis, basis = (
-            (self._bases[0], self._bases[level])
-            if n_modes
-            else (np.empty((len(xy), 0)) for xy in (sites, pools))
-        )
-        middle = sites.mean(axis=0)
-        radius = np.linalg.norm(sites.std(axis=0)) + 1e-12
-        x, y = (pools - middle).T / radius
+        middle, radius = self.sites.mean(axis=0), np.linalg.norm(self.sites.std(axis=0)) + 1e-12
+        x, y = (self.pools - middle).T / radius
         ones, zeros = np.ones_like(x), np.zeros_like(x)
-        # How each pool moves, in its own frame, under a unit of shift, turn and growth.
-        motions = np.array([[ones, zeros, -y, x], [zeros, ones, x, y]], np.float32)[:, : 3 + free_scale]
-        n_rigid = motions.shape[1]
-        prior = np.concatenate([np.zeros(n_rigid), np.full(2 * n_modes, stiffness / radius**2)])
+        # How each pool moves along x and along y, in its own frame, under a unit of shift, turn and growth.
+        rigid = np.array([[ones, zeros, -y, x], [zeros, ones, x, y]], np.float32)[:, : 3 + free_scale]
+        n_rigid, basis = (
+            rigid.shape[1],
+            self._bases[1] if fit.weights.size else np.empty((len(x), 0), np.float32),
+        )
+        penalty = fit.stiffness / radius**2
         trust: np.ndarray | float = 1.0
         for _ in range(steps):
-            moved = pose.apply(sites + site_basis @ weights.T.astype(np.float32))
-            curvature, gradient, trust = self._pulls(moved[:n_sites], level, seen, trust)
-            if len(marks):
-                strength = _LANDMARK_SHARE * (np.einsum("naa->", curvature) + 1e-6) / len(marks)
-                curvature = np.vstack([curvature, np.broadcast_to(strength * np.eye(2), (len(marks), 2, 2))])
-                gradient = np.vstack([gradient, strength * (moved[n_sites:] - goals)])
-            linear = pose.matrix[:2, :2].astype(np.float32)
-            gradient = gradient @ linear
-            curvature = (curvature.reshape(-1, 4) @ np.kron(linear, linear)).reshape(-1, 2, 2)
-            bent = np.einsum("nab,bpn->apn", curvature, motions)
-            normal = np.einsum("apn,aqn->pq", bent, motions).astype(np.float64)
-            damping = 1e-3 * np.trace(normal) / n_rigid + 1e-12
-            if n_modes:
-                mixed = np.hstack([bent[0] @ basis, bent[1] @ basis])
-                xx, xy, yy = ((basis.T * curvature[:, i, j]) @ basis for i, j in ((0, 0), (0, 1), (1, 1)))
-                normal = np.block([[normal, mixed], [mixed.T, np.block([[xx, xy], [xy, yy]])]])
-            slope = np.concatenate([np.einsum("apn,na->p", motions, gradient), (gradient.T @ basis).ravel()])
-            slope = slope + prior * np.concatenate([np.zeros(n_rigid), weights.ravel()])
-            change = -_OVERSTEP * np.linalg.solve(
-                normal + np.diag(np.where(prior > 0, prior, damping)), slope
+            pulls, trust = self._pulls(self._moved(fit), pooled, seen, trust)
+            linear = fit.pose.matrix[:2, :2].astype(np.float32)
+            gradient = pulls[:, :, 2] @ linear
+            curvature = (pulls[:, :, :2].reshape(len(x), -1) @ np.kron(linear, linear)).reshape(-1, 2, 2)
+            pulled = np.einsum("nab,bpn->apn", curvature, rigid)
+            of_pose, mixed = np.einsum("apn,aqn->pq", pulled, rigid), np.hstack(list(pulled @ basis))
+            xx, xy, yy = ((basis.T * curvature[:, i, j]) @ basis for i, j in ((0, 0), (0, 1), (1, 1)))
+            normal = np.block([[of_pose, mixed], [mixed.T, np.block([[xx, xy], [xy, yy]])]]).astype(float)
+            damping = const.RIDGE * np.trace(of_pose) / n_rigid + 1e-12
+            normal += np.diag(np.repeat([damping, penalty], [n_rigid, fit.weights.size]))
+            slope = np.r_[
+                np.einsum("apn,na->p", rigid, gradient), (gradient.T @ basis + penalty * fit.weights).ravel()
+            ]
+            change = -const.OVERSTEP * np.linalg.solve(normal, slope)
+
+            growth = (
+                const.SCALE_STEP ** np.tanh(change[3] / radius / np.log(const.SCALE_STEP))
+                if free_scale
+                else 1
             )
-            weights = weights + change[n_rigid:].reshape(2, -1)
-            growth = np.exp(np.clip(change[3] / radius, -0.1, 0.1)) if free_scale else 1
             turn = growth * rotation(change[2] / radius)
-            pose = pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
-            if np.abs(change).max() * pose.scale < (0.004 if free_scale else 0.02) * self.target.width:
+            pose = fit.pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
+            fit = Fit(pose, fit.weights + change[n_rigid:].reshape(2, -1), fit.stiffness)
+            if np.abs(change).max() * pose.scale < const.TOLERANCE * self.target.width:
                 break
-        return Fit(pose, weights)
+        return fit

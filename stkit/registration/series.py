@@ -8,21 +8,12 @@ import numpy as np
 from scipy.special import ndtr
 
 from stkit._core import points
-from stkit.registration.contest import ANOTHER_ANSWER
+from stkit.registration import constants as const
 from stkit.registration.pair import Link, PairAlignment
+from stkit.registration.score import interpolator
 from stkit.registration.transform import Transform, approximate
 
 Ends = tuple[int, int]  # the numbers of two sections, in order
-
-_VOTES = {"good": 5, "doubtful": 1, "no match": -1}
-_BY_HAND = 100  # the votes of a link with landmarks
-_FAR_LINK = (
-    0.3  # the precision of a link across sections, beside a consecutive one's; more costs DLPFC accuracy
-)
-_KEY_STRIDE = 24  # sections between key sections
-KEY_GAP = 4  # a key section nearer than this adds nothing to the chain
-_MAX_WARPS = 3  # more in a chain are merged into one
-_SWAPPED, _ODD_ONE_OUT = 1.15, 1.25  # ratios of information that simulated series in order stay under
 
 
 @dataclass(frozen=True)
@@ -49,16 +40,15 @@ def place(
     winning links are only composed.
     """
     n = len(xy)
-    samples = [own[np.lexsort(own.T)[:: 1 + len(own) // 10_000]] for own in xy]
+    samples = [points.thinned(own[np.lexsort(own.T)], const.MAX_SITES) for own in xy]
     consecutive = list(pairwise(range(n)))
     pairs = dict(zip(consecutive, align(consecutive), strict=True))
     weak = {i for (i, j), pair in pairs.items() if pair.verdict != "good" and (i, j) not in by_hand}
     bridges = [(k, k + 2) for k in range(n - 2) if {k, k + 1} & weak]
     pairs |= dict(zip(bridges, align(bridges), strict=True))
-    votes = {
-        (i, j): _BY_HAND if (i, j) in by_hand else _VOTES[one.verdict] / (j - i)
-        for (i, j), one in pairs.items()
-    }
+    worth = {"good": const.GOOD_VOTES, "doubtful": 1, "no match": -1}
+    votes = {(i, j): worth[one.verdict] / (j - i) for (i, j), one in pairs.items()}
+    votes |= dict.fromkeys(by_hand, const.BY_HAND)
     transforms, roots, used = _elect(samples, pairs, votes)
 
     agreements = {ends: _information(pair.correlation) for ends, pair in pairs.items()}
@@ -68,7 +58,7 @@ def place(
         links = {ends: Link(pairs[ends].transform, pairs[ends].correlation) for ends in sorted(used)}
         for (i, j), found in zip(wanted, refit(starts), strict=True):
             agreements[i, j] = _information(found.correlation)
-            if j - i >= KEY_GAP and _same(found.transform, starts[i, j], samples[j]):
+            if j - i >= const.KEY_GAP and _same(found.transform, starts[i, j], samples[j]):
                 links[i, j] = found
         for root in set(roots):
             transforms = _fit(
@@ -85,7 +75,9 @@ def _elect(
     All the links between two stacks vote: for the relative pose that each implies or, if it is no match, against any.
     """
     transforms, roots, used = [Transform.similarity()] * len(samples), list(range(len(samples))), set()
-    sureness = {ends: 1.0 if votes[ends] == _BY_HAND else ndtr(pair.lead) for ends, pair in pairs.items()}
+    sureness = {
+        ends: 1.0 if votes[ends] == const.BY_HAND else ndtr(pair.lead) for ends, pair in pairs.items()
+    }
     ranked = sorted(pairs, key=lambda ends: (-votes[ends], ends))
     for first in ranked:
         earlier, later = sorted(roots[k] for k in first)
@@ -104,7 +96,7 @@ def _elect(
         used.update(winners)
         for k in np.flatnonzero(np.array(roots) == later):
             placed, roots[k] = moves[winners[0]] @ transforms[k], earlier
-            if len(placed.warps) > _MAX_WARPS:
+            if len(placed.warps) >= const.KEY_GAP or placed.n_pieces > 1:
                 placed = approximate(samples[k], placed.apply(samples[k]), like=placed, warp=placed.warped)
             transforms[k] = placed
     return transforms, roots, used
@@ -112,13 +104,15 @@ def _elect(
 
 def _information(correlation: float) -> float:
     """The mutual information of two Gaussians with this correlation, kept finite and positive."""
-    return float(-np.log1p(-(np.clip(correlation, 0.1, 0.999) ** 2)) / 2)
+    return float(-np.log1p(-(np.clip(correlation, 1 - const.HIGHEST, const.HIGHEST) ** 2)) / 2)
 
 
 def _same(one: Transform, other: Transform, sample: np.ndarray) -> bool:
     """Whether two transforms are one answer."""
-    here, there = (move.apply(sample[:: 1 + len(sample) // 100]) for move in (one, other))
-    return bool(np.linalg.norm(here - there, axis=1).mean() <= ANOTHER_ANSWER * np.ptp(here, axis=0).max())
+    here, there = (move.apply(points.thinned(sample, const.POOLS)) for move in (one, other))
+    return bool(
+        np.linalg.norm(here - there, axis=1).mean() <= const.ANOTHER_ANSWER * np.ptp(here, axis=0).max()
+    )
 
 
 def _long_links(roots: list[int]) -> list[Ends]:
@@ -126,13 +120,13 @@ def _long_links(roots: list[int]) -> list[Ends]:
     for root in sorted(set(roots)):
         members = [k for k, own in enumerate(roots) if own == root]
         links += list(zip(members, members[2:], strict=False))
-        links += [(members[n // _KEY_STRIDE * _KEY_STRIDE], k) for n, k in enumerate(members[KEY_GAP:])]
+        links += [(members[n - n % const.KEY_STRIDE], k) for n, k in enumerate(members[const.KEY_GAP :])]
     return links
 
 
 def _rigid_between(first: Transform, second: Transform, sample: np.ndarray) -> Transform:
     between = first.inverse() @ second
-    sample = sample if between.n_pieces > 1 else sample[:: 1 + len(sample) // 300]
+    sample = sample if between.n_pieces > 1 else points.thinned(sample, const.POOLS)
     return approximate(sample, between.apply(sample), like=between, warp=False)
 
 
@@ -143,8 +137,8 @@ def _fit(
     members = sorted({k for ends in links for k in ends})
     if len(links) < max(len(members), 1):
         return transforms
-    everywhere = np.vstack([transforms[k].apply(samples[k][:: 1 + len(samples[k]) // 1000]) for k in members])
-    knots = points.averager(points.group(everywhere, 300)) @ everywhere
+    everywhere = np.vstack([transforms[k].apply(points.thinned(samples[k], const.POOLS)) for k in members])
+    knots = points.averager(points.group(everywhere, const.POOLS)) @ everywhere
     own = {k: transforms[k].inverse().apply(knots) for k in members}
     misfits = np.array(
         [(transforms[i] @ link.transform).apply(own[j]) - knots for (i, j), link in links.items()]
@@ -152,14 +146,14 @@ def _fit(
     incidence = np.array([[(k == j) - (k == i) for k in members[1:]] for i, j in links], float)
     # Sections that agree less differ for real, which no alignment should undo: their links count for far less.
     information = np.array([_information(link.correlation) for link in links.values()])
-    weights = (information / information.max()) ** 2 * [1 if j == i + 1 else _FAR_LINK for i, j in links]
-    weights = np.where([ends in by_hand for ends in links], _BY_HAND, weights)[:, None]
+    weights = (information / information.max()) ** 2 * [1 if j == i + 1 else const.FAR_LINK for i, j in links]
+    weights = np.where([ends in by_hand for ends in links], const.BY_HAND, weights)[:, None]
     corrections = np.linalg.lstsq(weights * incidence, weights * misfits.reshape(len(links), -1))[0]
     warp = any(link.transform.warped for link in links.values())
     fitted = list(transforms)
     for k, correction in zip(members[1:], corrections, strict=True):
         placed = transforms[k].apply(samples[k])
-        placed += points.kernel(knots, placed, 0.7 * points.pitch(knots), 6) @ correction.reshape(-1, 2)
+        placed += interpolator(knots, placed, points.pitch(knots)) @ correction.reshape(-1, 2)
         fitted[k] = approximate(samples[k], placed, like=transforms[k], warp=warp)
     return fitted
 
@@ -171,7 +165,7 @@ def _notes(agreements: dict[Ends, float], transforms: list[Transform], roots: li
         return agreements[skip] / max(agreements[link], 1e-9) if stacked else 0.0
 
     def swapped(k: int) -> bool:
-        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > _SWAPPED
+        return min(gain((k - 1, k + 1), (k - 1, k)), gain((k, k + 2), (k + 1, k + 2))) > const.OUT_OF_ORDER
 
     notes = []
     for k, root in enumerate(roots):
@@ -181,11 +175,11 @@ def _notes(agreements: dict[Ends, float], transforms: list[Transform], roots: li
             found.append("Matches no neighbour, so it is set aside.")
         elif k == root and any(roots.count(earlier) > 1 for earlier in roots[:k]):
             found.append("Does not match the sections before it, so it starts a separate stack.")
-        if transforms[k].mirrored != (np.mean(fellows) > 0.5):
+        if transforms[k].mirrored != (2 * sum(fellows) > len(fellows)):
             found.append("Looks flipped: it is a mirror image of the rest of its stack.")
         if swapped(k) or swapped(k - 1):
             found.append("May be out of order: it fits better swapped with a neighbour.")
-        elif min(gain((k - 1, k + 1), (k - 1, k)), gain((k - 1, k + 1), (k, k + 1))) > _ODD_ONE_OUT:
+        elif min(gain((k - 1, k + 1), (k - 1, k)), gain((k - 1, k + 1), (k, k + 1))) > const.OUT_OF_ORDER:
             found.append(
                 "May be out of order or of poor quality: its neighbours agree better with each other."
             )

@@ -9,12 +9,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.interpolate import BSpline
 
-from stkit._core.points import nearest, pieces
+from stkit._core.points import nearest, thinned
 from stkit.errors import InputError
-
-_NODES = 20
-_FINEST = 12
-_STEEPEST = 0.85
+from stkit.registration import constants as const
+from stkit.registration.tissue import on_tissue, pieces
 
 
 def rotation(angle: float, *, mirror: bool = False) -> np.ndarray:
@@ -52,7 +50,7 @@ class Warp:
         target = _affine(self.to_lattice, points)
         shift = self._displacement(target)
         if self.inverted:
-            for _ in range(300):
+            for _ in range(int(np.log(1e-12) / np.log(const.STEEPEST))):
                 previous, shift = shift, self._displacement(target - shift)
                 if not (np.abs(shift - previous) > 1e-11).any():
                     break
@@ -187,35 +185,40 @@ class Lattice:
 
     @classmethod
     def around(cls, points: np.ndarray) -> "Lattice":
-        low, high = np.quantile(points, [0.002, 0.998], axis=0)
-        step = max((high - low).max(), 1e-12) / (_NODES - 5)
-        frame = Transform.similarity(np.eye(2) / step, (_NODES - 1) / 2 - (low + high) / 2 / step)
-        across, down = np.indices((_FINEST, _FINEST)).reshape(2, -1)
+        low, high = points.min(axis=0), points.max(axis=0)
+        step = max((high - low).max(), 1e-12) / (
+            const.NODES - 1 - 2 * 2
+        )  # a cubic spline reaches two nodes each way
+        frame = Transform.similarity(np.eye(2) / step, (const.NODES - 1) / 2 - (low + high) / 2 / step)
+        across, down = np.indices((const.FINEST, const.FINEST)).reshape(2, -1)
         frequency = np.hypot(across, down)
-        kept = frequency < _FINEST
-        waves = np.cos(np.pi * np.outer(np.arange(_NODES) + 0.5, np.arange(_FINEST)) / _NODES)
+        kept = frequency < const.FINEST
+        waves = np.cos(
+            np.pi * np.outer(np.arange(const.NODES) + 1 / 2, np.arange(const.FINEST)) / const.NODES
+        )
         modes = (
-            waves[:, None, across[kept]] * waves[:, down[kept]] * (1 + (frequency[kept] / 2) ** 2) ** -1.25
+            waves[:, None, across[kept]]
+            * waves[:, down[kept]]
+            * (1 + (frequency[kept] / 2) ** 2) ** const.SPECTRUM
         )
         return cls(frame.matrix, modes)
 
     def basis(self, points: np.ndarray) -> np.ndarray:
         """Each mode's value at each point."""
-        indices = np.clip(_affine(self.to_lattice, points), 1, _NODES - 2)
-        knots = np.arange(-2.0, _NODES + 2)
+        indices = np.clip(_affine(self.to_lattice, points), 1, const.NODES - 2)
+        knots = np.arange(-2.0, const.NODES + 2)
         across, down = (
             BSpline.design_matrix(axis, knots, 3).toarray().astype(np.float32) for axis in indices.T
         )
         weights = (across[:, :, None] * down[:, None]).reshape(len(points), -1)
-        return weights @ self.modes.reshape(_NODES**2, -1).astype(np.float32)
+        return weights @ self.modes.reshape(const.NODES**2, -1).astype(np.float32)
 
     def warp(self, weights: np.ndarray) -> Transform:
         """The warp with these 2 × modes weights, calmed wherever it comes near to folding."""
         warp = Warp(self.to_lattice, np.moveaxis(self.modes @ weights.T, 2, 0) * self.to_lattice[0, 0])
-        while warp.steepness > _STEEPEST:
-            warp = replace(
-                warp, controls=0.98 * ndimage.gaussian_filter(warp.controls, (0, 0.5, 0.5), mode="nearest")
-            )
+        while warp.steepness > const.STEEPEST:
+            calmer = ndimage.gaussian_filter(warp.controls, 1 / 2, mode="nearest", axes=(1, 2))
+            warp = replace(warp, controls=calmer)
         return Transform(np.eye(3), (warp,))
 
 
@@ -228,9 +231,10 @@ def approximate(source: np.ndarray, target: np.ndarray, *, like: Transform, warp
         pose = Transform(pose.matrix, (Pieces(source, labels, np.array(moves)),))
     if not warp:
         return pose
-    placed = pose.apply(source[:: 1 + len(source) // 1500])
+    some = thinned(on_tissue(source), const.NODES**2 * 2)
+    placed = pose.apply(source[some])
     lattice = Lattice.around(placed)
-    basis, left_over = lattice.basis(placed).astype(np.float64), target[:: 1 + len(source) // 1500] - placed
+    basis, left_over = lattice.basis(placed).astype(np.float64), target[some] - placed
     weights = np.linalg.solve(basis.T @ basis + 1e-4 * np.eye(basis.shape[1]), basis.T @ left_over)
     return lattice.warp(weights.T) @ pose
 

@@ -11,12 +11,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.cluster.hierarchy import DisjointSet
-from tqdm.auto import tqdm
 
 from stkit import _access, keys, pp
+from stkit._core.progress import progress
 from stkit.errors import InputError
 from stkit.registration import pair, series
-from stkit.registration.pair import CostName, Link, PairAlignment
+from stkit.registration.constants import KEY_GAP
+from stkit.registration.pair import Link, PairAlignment
+from stkit.registration.plan import CostName
 from stkit.registration.transform import Transform, procrustes
 from stkit.tl._align_output import Landmarks, output_key, write
 from stkit.tl._align_pair import Inputs, check_landmarks, check_settings
@@ -96,7 +98,7 @@ def align(
 
     def run(tasks: Iterable[partial], total: int, title: str) -> list[Any]:
         results = (runner or partial(map, lambda work: work()))(tasks)
-        return list(tqdm(results, title, total, leave=False, unit="pair", delay=0.5, disable=None))
+        return list(progress(title, results, total))
 
     def place(names: list[str]) -> series.Series:
         def align_pairs(wanted: list[series.Ends]) -> list[PairAlignment]:
@@ -107,7 +109,7 @@ def align(
 
         def refit(starts: dict[series.Ends, Transform]) -> list[Link]:
             tasks = (
-                task(pair.link, names[i], names[j], start=start, rigid=j - i < series.KEY_GAP)
+                task(pair.link, names[i], names[j], start=start, rigid=j - i < KEY_GAP)
                 for (i, j), start in starts.items()
             )
             return run(tasks, len(starts), "Fitting the series")

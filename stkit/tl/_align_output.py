@@ -13,24 +13,13 @@ from stkit._core.rows import row_sums
 from stkit.registration import series
 from stkit.registration.pair import PairAlignment
 from stkit.registration.transform import Transform
+from stkit.registration.verdict import Grounds
 
 logger = logging.getLogger(__name__)
 
 Landmarks = dict[tuple[str, str], np.ndarray]
 
-_PAIR_COLUMNS = (
-    "verdict",
-    "reason",
-    "overlap",
-    "objective",
-    "converged",
-    "evidence",
-    "p_value",
-    "lead",
-    "correlation",
-    "agreement",
-    "strain",
-)
+_PAIR_COLUMNS = ("verdict", "reason", "overlap", "objective", "converged", *Grounds.__annotations__)
 _TRANSFORM_COLUMNS = ("mirrored", "scale", "angle", "warped")
 
 

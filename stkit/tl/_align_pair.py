@@ -15,7 +15,8 @@ from stkit import _access, keys, pp
 from stkit.errors import InputError
 from stkit.registration import pair
 from stkit.registration.frame import Slice
-from stkit.registration.pair import CostName, PairAlignment, Settings
+from stkit.registration.pair import PairAlignment, Settings
+from stkit.registration.plan import CostName
 
 logger = logging.getLogger(__name__)
 

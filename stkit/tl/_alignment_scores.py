@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from tqdm.auto import tqdm
 
 from stkit import _access, keys, metrics
 from stkit._core import points
+from stkit._core.progress import progress
 from stkit.registration import pair
 from stkit.registration.transform import Transform
 from stkit.tl._align import pair_transforms, parameters_of, stored
@@ -71,7 +71,7 @@ def alignment_benchmark(
     variants["stkit"] = ours
     random, moves, table = np.random.default_rng(rng), pair_transforms(adata, key=key), []
     chosen = list(_labelled_pairs(adata, label_key, key))[:max_pairs]
-    for a, b, *sides, xy, labels in tqdm(chosen, "Benchmarking", delay=0.5, disable=None, leave=False):
+    for a, b, *sides, xy, labels in progress("Benchmarking", chosen):
         in_a, in_b = (own[_even_sample(xy[own], max_spots, random)] for own in sides)
         slices = inputs.read_pair((adata[in_a], adata[in_b]), (a, b), (given["weights"],) * 2)
         as_given = points.kernel(xy[in_b], xy[in_a], np.inf, 1) / len(in_a), Transform.similarity()

@@ -12,7 +12,8 @@ from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows, with
 from stkit._core.sums import weighted_sums
 from stkit._core.threads import spread
 from stkit.registration.frame import Framed, Slice
-from stkit.registration.pair import CostName, overlay
+from stkit.registration.pair import overlay
+from stkit.registration.plan import CostName
 from stkit.registration.transform import Transform
 from stkit.transport import costs, fgw, geometry, nmf
 from stkit.transport.nmf import Factors

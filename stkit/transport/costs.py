@@ -60,6 +60,11 @@ class Cost:
         spread(subtract, blocks(len(columns), step))
         return costs
 
+    def tabulated(self) -> "Cost | np.ndarray":
+        """Every pair's cost, for solves that share it; or this cost, if they are too many."""
+        is_small = len(self.row) * len(self.column) <= 4 * _BLOCK_VALUES
+        return self.block(np.arange(len(self.row)), np.arange(len(self.column))) if is_small else self
+
     def pooled(self, row_means: sparse.csr_matrix, column_means: sparse.csr_matrix) -> np.ndarray:
         """Mean cost between each group of rows and each group of columns."""
         left = dense(row_means.astype(np.float32) @ self.left)

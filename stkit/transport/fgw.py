@@ -18,6 +18,7 @@ from stkit.transport.tiles import Tile, split
 
 _COARSENING = 6
 _ANCHORS = 96
+FROM_A_POSE = 2e-3  # the tolerance for solves that start at a registered pose
 _PATIENCE = 3  # rounds without progress, after which a solve has stalled
 
 

@@ -14,22 +14,22 @@ from stkit.transport.simplex import transport
 
 _ANGLES = 24
 _SKETCH = 36  # groups on which every turn is tried
+_CLEARLY = 0.03  # of F
 _DRAFT = 300  # groups on which a large problem's starts compete
 
 
 def solve_from_best(
-    problem: Problem, poses: list[Transform], mirror: bool | None, *, hysteresis: float
+    problem: Problem, poses: list[Transform], mirror: bool | None, *, keep_first: bool
 ) -> fgw.Solution:
     """The best solution from `poses` of the second slice and from poses that fit the outlines.
 
-    The first pose stands unless another lowers F by more than the share `hysteresis`.
+    With `keep_first`, as on a symmetric tissue, the first pose stands unless another is clearly better.
     """
+    hysteresis = _CLEARLY if keep_first else 0.0
     if problem.alpha == 0:
         return fgw.solve(_posed(problem, poses[0]))
     if problem.is_small:
-        problem = replace(
-            problem, cost=problem.cost_block(np.arange(len(problem.a)), np.arange(len(problem.b)))
-        )
+        problem = replace(problem, cost=problem.cost_block(*map(np.arange, (len(problem.a), len(problem.b)))))
         poses = _with_outline_poses(problem, poses, mirror)
         starts = [*((pose, geometry.by_pose) for pose in poses), (poses[0], geometry.by_eccentricity)]
         drafts = spread(lambda start: fgw.solve(_posed(problem, start[0]), start[1], max_rounds=1), starts)
@@ -52,7 +52,7 @@ def _rival(problem: Problem, poses: list[Transform], mirror: bool | None) -> dic
     draft = _pooled(problem, _DRAFT)
     poses = _with_outline_poses(draft, poses, mirror)
     drafts = {number: fgw.solve(_posed(draft, pose), max_rounds=1) for number, pose in enumerate(poses)}
-    best = _best(draft, drafts, mirror, 0.03)
+    best = _best(draft, drafts, mirror, _CLEARLY)
     return {best: fgw.solve(_posed(problem, poses[best]))} if best else {}
 
 

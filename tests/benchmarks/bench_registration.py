@@ -23,32 +23,39 @@ def agreement(a, b, landed):
     return stkit.metrics.neighbour_agreement(a.obsm["spatial"], landed, a.obs["label"], b.obs["label"])[0]
 
 
-def tally(cases, by):
-    rows = []
-    for case in cases:
-        pair = align_pair(case.a, case.b)
-        landed = pair.transform.apply(case.b.obsm["spatial"])
-        row = {by: getattr(case, by), "pairs": 1, "agreement": agreement(case.a, case.b, landed)}
-        row |= {verdict: pair.verdict == verdict for verdict in ("good", "doubtful", "no match")}
-        is_wrong = row["good"] and case.error(landed) > 0.1
-        rows.append(
-            row
-            | {
-                "good but wrong": is_wrong,
-                "of which hypothalamus": is_wrong and case.tissue == "hypothalamus",
-            }
-        )
-    groups = pd.DataFrame(rows).groupby(by, sort=False)
-    return groups.sum().assign(agreement=groups["agreement"].mean()).reset_index()
+def judged(case):
+    pair = align_pair(case.a, case.b)
+    landed = pair.transform.apply(case.b.obsm["spatial"])
+    whole = None if case.truth is None else hard_pairs.load(DATA, case.tissue)[0]
+    row = {"kind": case.kind, "tissue": case.tissue, "pairs": 1}
+    row |= {verdict: pair.verdict == verdict for verdict in ("good", "doubtful", "no match")}
+    return row | {
+        "good but wrong": row["good"] and case.error(landed, whole) > 0.1,
+        "by the cut's own width": row["good"] and case.error(landed) > 0.1,
+        "agreement": agreement(case.a, case.b, landed),
+    }
+
+
+def tally(cases, *by):
+    groups = pd.DataFrame(map(judged, cases)).groupby(list(by), sort=False)
+    return groups.sum(numeric_only=True).assign(agreement=groups["agreement"].mean()).reset_index()
 
 
 def hard(_):
-    """The truth is the fit of the whole sections, and wrong is off by a tenth of the first slice's width."""
-    yield from tally(hard_pairs.hard_pairs(DATA, seed=1), "kind").drop(columns="agreement").to_dict("records")
+    """The truth is the fit of the whole sections, and wrong is off by a tenth of the whole tissue's width."""
+    cases = (
+        case for seed in (2, 3, 4) for case in hard_pairs.hard_pairs(DATA, seed)
+    )  # not the seeds of tuning
+    yield from tally(cases, "kind").drop(columns="agreement").to_dict("records")
+
+
+def traps(_):
+    yield from tally(hard_pairs.known_traps(DATA), "kind", "tissue").iloc[:, :-2].to_dict("records")
 
 
 def consecutive(_):
-    yield from tally(hard_pairs.true_pairs(DATA), "tissue").iloc[:, :6].to_dict("records")
+    table = tally(hard_pairs.true_pairs(DATA), "tissue")
+    yield from table[["tissue", "pairs", "good", "doubtful", "no match", "agreement"]].to_dict("records")
 
 
 def series(_):
@@ -159,4 +166,4 @@ def histology(_):
         }
 
 
-PARTS = [consecutive, hard, series, rigid_copies, pieces, foreign, histology]
+PARTS = [consecutive, hard, traps, series, rigid_copies, pieces, foreign, histology]

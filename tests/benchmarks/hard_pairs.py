@@ -45,13 +45,14 @@ class Case:
     b: AnnData
     truth: np.ndarray | None
 
-    def error(self, landed):
-        """The mean distance from the truth, over the shared tissue, as a share of the first slice's width."""
+    def error(self, landed, whole=None):
+        """The mean distance from the truth, over the shared tissue, as a share of the width of `whole`, or of `a`."""
         if self.truth is None:
             return np.inf
         xy = self.a.obsm["spatial"]
         shared = points.nearest(xy, self.truth)[0][:, 0] < 1.5 * points.pitch(xy)
-        return np.linalg.norm(landed - self.truth, axis=1)[shared].mean() / np.ptp(xy, axis=0).max()
+        width = np.ptp(xy if whole is None else whole.obsm["spatial"], axis=0).max()
+        return np.linalg.norm(landed - self.truth, axis=1)[shared].mean() / width
 
 
 @cache
@@ -111,6 +112,31 @@ def hard_pairs(data, seed=0):
             a, b = (load(data, name)[turn % len(load(data, name))] for name in (one, other))
             a, b = (b, a) if turn % 2 else (a, b)
             yield Case("other patient", f"{one}, {other}", a, moved(b, random.integers(2**32))[0], None)
+
+
+def known_traps(data):
+    """Pairs that invite a confident wrong answer."""
+    sections = load(data, "dlpfc")
+    a, b = sections[2:]
+    xy, truth = a.obsm["spatial"], whole_fit(data, "dlpfc", 2)
+    low, size = xy.min(axis=0), np.ptp(xy, axis=0)
+    in_a, in_b = (
+        np.abs((own - low) / size - [x, 0.5]).max(axis=1) < 0.3 for own, x in ((xy, 0.41), (truth, 0.59))
+    )
+    yield Case("shifted windows", "dlpfc", a[in_a], b[in_b], truth[in_b])
+    yield Case("other patient", "dlpfc", sections[0], *load(data, "other donor"), None)
+    for tissue, number in (("dlpfc", 0), ("dlpfc", 2), ("hypothalamus", 1), ("baristaseq", 0)):
+        whole = load(data, tissue)[number]
+        left = whole.obsm["spatial"][:, 0] < np.median(whole.obsm["spatial"][:, 0])
+        yield Case("left and right", tissue, whole[left], whole[~left], None)
+
+    cells = load(data, "baristaseq")[0]
+    xy, in_a = cells.obsm["spatial"], np.random.default_rng(0).random(cells.n_obs) < 0.5
+    diagonal = ((xy - xy.min(axis=0)) / np.ptp(xy, axis=0)).sum(axis=1)
+    in_a, in_b = in_a & (diagonal > 0.4), ~in_a & (diagonal < 1.6)
+    turned = cells[in_b].copy()
+    turned.obsm["spatial"] = xy[in_b] @ rotation(np.radians(40))
+    yield Case("random halves", "baristaseq", cells[in_a], turned, xy[in_b])
 
 
 def histology(data, name):
