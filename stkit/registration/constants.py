@@ -4,14 +4,13 @@
 work: more of it changes little.
 """
 
+# fmt: off
 # Features
 N_FEATURES = 12  # fitted: 20 or 32 separate right from wrong poses no better
 MAX_SITES = 6_000  # budget: above a Visium section, so that only larger slices are pooled
 POOLS = 300  # budget: groups of sites, for components, coarse fits and samples
 POOL_SITES = 5  # fitted: the fewest in such a group, for components
-PSEUDO_DEPTH = (
-    0.1  # fitted: share of the median total that is added to each, so that shallow spots stay quiet
-)
+PSEUDO_DEPTH = 0.1  # fitted: share of the median total that is added to each, so that shallow spots stay quiet
 DEPTH = 0.3  # fitted: counts are scaled to this share of their median total, so the log compresses only large ones
 SHRINKAGE = 0.5  # fitted: share of the mean variance that is added to each, so that noise is not whitened up
 RIDGE = 1e-3  # numerical: the same, where it only keeps an empty direction from dividing by zero
@@ -20,9 +19,7 @@ OUTER = 0.618  # geometry: share of the radius beyond which a spot may set an ax
 PIECE_SAMPLE = 30_000  # budget: spots among which gaps are looked for
 PIECE_NEIGHBOURS = 16  # geometry: two rings of an array, so that one missing row does not cut a tissue
 SMALLEST_PIECE = 0.05  # judgement: as a share of the largest; smaller ones move with their nearest
-FRONT = (
-    0.15  # judgement: links across a gap, for each spot along it, that make it a sparse layer and not a cut
-)
+FRONT = 0.15  # judgement: links across a gap, for each spot along it, that make it a sparse layer and not a cut
 
 # Images
 PIXELS_PER_SPOT = 8  # budget: along one side; finer detail is averaged before it is smoothed
@@ -60,14 +57,10 @@ OUTLINE_ODDS = 200  # fitted: for a pose at which they coincide
 STIFFNESS = 2000.0  # fitted: of a warp; a third of it or thrice as much aligns the labelled series worse
 
 # Refinement
-STEPS = (
-    3  # budget: Gauss–Newton steps on the sites, and rounds of reweighting; coarse fits take twice as many
-)
+STEPS = 3  # budget: Gauss–Newton steps on the sites, and rounds of reweighting; coarse fits take twice as many
 OVERSTEP = 1.3  # fitted: noise in the slopes inflates the curvature, which makes plain steps too short
 TOLERANCE = 0.02  # budget: a step of this share of the kernel's width ends a fit
-EMPHASIS = (
-    1.5  # fitted: a direction of feature space is weighted by this power of the slices' correlation in it
-)
+EMPHASIS = 1.5  # fitted: a direction of feature space is weighted by this power of the slices' correlation in it
 DIFFERENCE_SHRINKAGE = 0.02  # fitted: as SHRINKAGE, for the difference between two slices
 ANNEALING = 3  # fitted: times as stiff is the first, coarse fit of a warp
 SQUARES = 256  # fitted: of the chequerboard on which a warp is fitted and scored in turn
@@ -84,27 +77,19 @@ EMPTY_ROWS = 4  # judgement: imagined sites without correlation, so that a small
 POOLING = 4  # convention: sites in each pool of a pyramid, which halves the resolution
 HIGHEST = 0.98  # numerical: the highest correlation, which keeps the gain of exact copies finite
 MODEL_ERROR = 0.02  # measured: pooling alone moves a gain by this share between equal poses
-ANOTHER_ANSWER = (
-    0.12  # definition: poses that differ by this share of the tissue's width are different answers
-)
+ANOTHER_ANSWER = 0.12  # definition: poses that differ by this share of the tissue's width are different answers
 SIGNIFICANCE = 0.01  # convention: for the surrogates' tail probability
 LEAD = 1.96  # convention: standard errors, for a 95% interval
 ALIKE = 0.5  # measured: neighbours' regions correlate from 0.6 up, and other patients' mostly under 0.45
-NEARBY_WEIGHT = (
-    2.5  # fitted: of expression against the prior within one answer, for each unit of squared evidence
-)
-DETAIL = 1.1  # fitted: nats for each spot of both slices; most other parts of one organ stay under it
+NEARBY_WEIGHT = 2.5  # fitted: of expression against the prior within one answer, for each unit of squared evidence
+DETAIL = 0.6  # measured: nats a spot; neighbours share 0.65 or more, and most other parts of one organ under 0.55
 MAX_STRAIN = 0.15  # measured: share of the radius; neighbours need up to 0.1, or 0.15 in a fly embryo
 
 # Plan
-REACH = (
-    1.25  # geometry: kernel widths within which the other slice must have a spot; just under an array's step
-)
+REACH = 1.25  # geometry: kernel widths within which the other slice must have a spot; just under an array's step
 BLUR = 0.25  # fitted: in kernel widths, how far the first plan spreads a spot
 DISTRUST = 4  # fitted: the power of the robust weights at which a lesion stops passing for usual disagreement
-LEAST_EMPHASIS = (
-    0.25  # judgement: of a direction in which the slices do not correlate, so that a lesion still shows
-)
+LEAST_EMPHASIS = 0.25  # judgement: of a direction in which the slices do not correlate, so that a lesion still shows
 OUTLIER = 3.0  # judgement: times the usual difference between two contexts, beyond which places are not alike
 SLIGHT = 0.08  # fitted: a difference under this share of unrelated places' is always alike
 CONTEXT_WEIGHT = 0.1  # fitted: of the distance between contexts, beside the expression cost

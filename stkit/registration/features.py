@@ -98,7 +98,12 @@ def _components(places: tuple[np.ndarray, ...], matrices: tuple[Any, ...]) -> li
     leading = max(len(gram) - const.N_FEATURES, 0), len(gram) - 1
     strengths, scores = linalg.eigh(gram, subset_by_index=leading)
     axes = pooled.T @ scores[:, ::-1]
-    strengths = np.maximum(strengths[::-1] / (abs(strengths[-1]) + 1e-30), 0)
+    # A representation with a pattern in one slice only, such as a failed library's, must not outvote another.
+    n = len(means[0])
+    patterns = [np.mean(own**2) + 1e-30 for own in (gram[:n, :n], gram[n:, n:])]
+    strengths = np.maximum(strengths[::-1] / (abs(strengths[-1]) + 1e-30), 0) * np.sqrt(
+        min(patterns) / max(patterns)
+    )
     features = [dense(matrix @ (axes * weights[:, None])) for matrix in matrices]
     features = [side - side.mean(axis=0, dtype=float) for side in features]
     deviations = np.sqrt(sum(side.var(axis=0) for side in features) / 2)

@@ -101,9 +101,10 @@ class Prior:
 
 
 def _step(sites: Sites) -> float:
-    """The spacing of an array. A mean over the neighbours of a square grid cancels the jitter of its spots."""
+    """The spacing of an array. A mean over adjacent spots cancels their jitter; diagonal ones stand in for holes."""
     distances = points.nearest(sites.xy, sites.xy, 1 + 4)[0][:, 1:]
-    return float(np.median(distances.mean(axis=1))) or sites.pitch
+    is_adjacent = distances <= 2 ** (1 / 4) * np.median(distances[:, :2])
+    return float(distances[is_adjacent].mean()) or sites.pitch
 
 
 def _reach(xy: np.ndarray) -> np.ndarray:

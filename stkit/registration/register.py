@@ -126,10 +126,15 @@ class Candidates:
         return self.fitter.warp(best.pose) if best is bent else best.pose, best.prediction
 
     def leader(self) -> Candidate:
+        """The pose with the most gain in the best answer. An answer has the highest prior of its variants."""
         top = _most_gain(self.all)
-        deficits = np.array([top.lead_over(one.prediction) for one in self.all])
-        scores = [one.log_prior for one in self.all] - deficits**2 / 2
-        return self.all[np.where(deficits < const.LEAD, scores, -np.inf).argmax()]
+
+        def score(one: Candidate) -> float:
+            if (z := top.lead_over(one.prediction)) > const.LEAD:
+                return -np.inf
+            return max(near.log_prior for near in self.split(one.prediction, self.all)[0]) - z**2 / 2
+
+        return max(self.all, key=score)
 
     def split(self, chosen: Prediction, among: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
         """The candidates that are the same answer as `chosen`, and the others."""

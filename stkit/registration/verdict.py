@@ -29,6 +29,11 @@ class Grounds:
         return self.lead < const.LEAD
 
     @property
+    def shared_detail(self) -> float:
+        """The agreement for each spot of both slices, less the share of it that chance reaches."""
+        return self.agreement * self.shared_area * (1 - 1 / self.evidence)
+
+    @property
     def is_alike(self) -> bool:
         """A search can always find a small likeness, so one that chance explains must hold over both slices."""
         return self.correlation * (1 if self.is_significant else self.shared_area) >= const.ALIKE
@@ -41,17 +46,17 @@ def judge(grounds: Grounds, *, by_hand: bool, displaced: bool) -> tuple[Verdict,
             return "doubtful", "The pose rests on the landmarks; expression does not confirm it."
         return "no match", "The slices agree no better than unrelated tissues do."
     doubts = {
-        "The slices look alike, but their pattern is so simple that unrelated tissues could share it.": (
-            not grounds.is_significant
-        ),
         "Expression alone would place the slice elsewhere.": (
             displaced or (by_hand and grounds.lead < -const.LEAD)
         ),
         "Another pose fits about as well, as on a symmetric or layered tissue. Landmarks would settle it.": (
             grounds.is_ambiguous and not by_hand
         ),
+        "The slices look alike, but their pattern is so simple that unrelated tissues could share it.": (
+            not grounds.is_significant
+        ),
         "The slices share a broad pattern but little detail, as other parts of one organ could.": (
-            grounds.agreement * grounds.shared_area < const.DETAIL and not by_hand
+            grounds.shared_detail < const.DETAIL and not by_hand
         ),
         "The slices agree only under a strong warp. The tissue may be torn or in pieces.": (
             grounds.strain > const.MAX_STRAIN

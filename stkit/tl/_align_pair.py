@@ -58,7 +58,7 @@ def align_pair(
     overlap
         The share of `a` to match, or "auto" to estimate it.
     warp
-        Allow a smooth warp after the rigid fit, and let separate pieces of `b` move on their own.
+        Allow a smooth warp after the rigid fit, and let separate pieces of either slice move on their own.
     scale
         Units of `a` in one unit of `b`. With "auto", it follows from `obs["um_per_unit"]` if both slices have that,
         and is otherwise estimated.
