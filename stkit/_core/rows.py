@@ -27,8 +27,19 @@ def mix_rows(weights: sparse.csr_matrix, values: sparse.csr_matrix) -> sparse.cs
     def mix(part: slice) -> sparse.csr_matrix:
         return (weights[part] @ values).tocsc().tocsr()  # sorts in linear time
 
-    n_rows = weights.shape[0]
-    return sparse.vstack(spread(mix, blocks(n_rows, min(n_rows // 4 + 1, 4096))), "csr")
+    parts = blocks(weights.shape[0], min(weights.shape[0] // 4 + 1, 4096))
+    data, columns, lengths = (
+        bytearray(),
+        bytearray(),
+        [0],
+    )  # they grow in place; stacking would hold all twice
+    for some in blocks(len(parts), 16):
+        for block in spread(mix, parts[some]):
+            data.extend(block.data.astype(np.float32, copy=False).data)
+            columns.extend(block.indices.astype(np.int32, copy=False).data)
+            lengths.extend(np.diff(block.indptr).tolist())
+    arrays = np.frombuffer(data, np.float32), np.frombuffer(columns, np.int32), np.cumsum(lengths)
+    return sparse.csr_matrix(arrays, (weights.shape[0], values.shape[1]))
 
 
 def with_data(values: sparse.csr_matrix, data: np.ndarray) -> sparse.csr_matrix:

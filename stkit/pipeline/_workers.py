@@ -206,11 +206,6 @@ def _to_arrays(value: Any) -> Any:
     """A result of `stkit.registration.pair` as nested dictionaries that HDF5 can hold."""
     if isinstance(value, Transform):
         return {"type": "Transform", "parts": value.to_arrays()}
-    if isinstance(value, tuple):
-        return {
-            "type": "tuple",
-            "parts": {str(number): _to_arrays(part) for number, part in enumerate(value)},
-        }
     if is_dataclass(value):
         parts = {field.name: _to_arrays(getattr(value, field.name)) for field in fields(value)}
         return {"type": type(value).__name__, "parts": parts}
@@ -223,6 +218,4 @@ def _from_arrays(stored: Any) -> Any:
     if stored["type"] == "Transform":
         return Transform.from_arrays(stored["parts"])
     parts = {name: _from_arrays(part) for name, part in stored["parts"].items()}
-    if stored["type"] == "tuple":
-        return tuple(parts[str(number)] for number in range(len(parts)))
     return getattr(pair, stored["type"])(**parts)

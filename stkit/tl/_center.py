@@ -124,7 +124,7 @@ def center(
     is_counts = base.is_counts
     values = pp.counts(adata, layer=layer, slice_key=slice_key) if is_counts else _access.matrix(adata, layer)
     average, factors = _average(adata, values, mixing(fit.plans, fit.shares) @ to_spots, own[0]), fit.factors
-    if pooled or len(factors.loadings) < adata.n_vars:
+    if (n_fitted := len(factors.loadings)) < adata.n_vars or pooled:
         target = log_normalize(average) if is_counts and cost != "kl" else average
         factors = nmf.regress(target, factors.weights)
 
@@ -145,7 +145,9 @@ def center(
         "objective": np.array(fit.objectives),
         "converged": fit.converged,
         "pooled": pooled,
-        "all_genes": len(fit.factors.loadings) == base.values.shape[1],
+        "genes": n_fitted
+        if n_fitted == base.values.shape[1]
+        else n_fitted - 1,  # less the column of the rest
         "parameters": inputs | asdict(settings),
     }
     return centre

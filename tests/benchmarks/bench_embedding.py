@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.spatial import KDTree
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
@@ -168,4 +169,21 @@ def speed(_):
     yield row | {"All": sum(row.values())}
 
 
-PARTS = [ablation, paper, transfer, novelty, denoising, speed]
+def devices(_):
+    """Training on simulated sections of Visium's size, so that it needs no data. Each device's first call is left out."""
+    adata = cases.joined(cases.simulated(n_slices=4, n_spots=4000, n_genes=3000, depth=3000))
+    for name, options in {"Default network": {"steps": 150}, "Paper's preset": {"preset": "paper"}}.items():
+        row = {"Setting": name}
+        for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
+            tl.embed(adata, steps=2, device=device)
+            row[f"{device}, s"] = seconds(tl.embed, adata, device=device, **options)
+            row[f"{device}, steps"] = adata.uns["stkit"]["embeddings"]["X_tacos"]["steps"]
+            tl.domains(adata, n_domains=adata.obs["label"].nunique())
+            row[f"{device}, ARI"] = adjusted_rand_score(adata.obs["label"], adata.obs["domain"])
+            first = adata.obsm["X_tacos"]
+            tl.embed(adata, device=device, **options)
+            row[f"{device}, largest change on repeating"] = np.abs(adata.obsm["X_tacos"] - first).max()
+        yield row
+
+
+PARTS = [ablation, paper, transfer, novelty, denoising, speed, devices]

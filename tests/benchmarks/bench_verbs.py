@@ -1,32 +1,27 @@
-"""Every verb, first call included, on simulated tissues that no default was tuned to."""
+"""Every verb, first call included, on cortex sections filled up to 18,000 genes, and on ten times as much."""
 
 import pandas as pd
 
 import stkit
-from tests.benchmarks.measure import fresh, seconds
+from tests import cases
+from tests.benchmarks.fine_bins import fine_bins
+from tests.benchmarks.measure import DATA, fresh, seconds
 
-TISSUES = {
-    "3 × 900 spots, 8,000 genes": {"n_slices": 3, "n_spots": 900, "n_genes": 8000, "depth": 6000, "rng": 11},
-    "3 × 15,000 cells, 450 genes": {
-        "n_slices": 3,
-        "n_spots": 15_000,
-        "n_genes": 450,
-        "cells": True,
-        "rng": 12,
-    },
-    "3 × 150,000 cells, 450 genes": {
-        "n_slices": 3,
-        "n_spots": 150_000,
-        "n_genes": 450,
-        "cells": True,
-        "rng": 13,
-    },
-}
+# Sections, the side of a bin in µm, and its counts.
+TISSUES = {"2 sections": (2, 93, 3000), "20 sections": (20, 93, 3000), "2 with 10 × the bins": (2, 29, 300)}
+
+
+def sections(number, um, depth):
+    real = cases.dlpfc(DATA)
+    made = {f"s{n + 1}": fine_bins(real[n % len(real)], um=um, depth=depth, rng=n) for n in range(number)}
+    for n, section in enumerate(made.values()):
+        section.obs["slice_z"] = 10.0 * n
+    return stkit.io.combine(made)
 
 
 def timed(folder, tissue):
     io, pp, tl, made = stkit.io, stkit.pp, stkit.tl, {}
-    adata = stkit.datasets.layered_tissue(bend=0.02, **tissue)
+    adata = sections(*tissue)
     groups = {"specimen": adata.obs["slice"], "condition": adata.obs["slice"] == "s1"}
     adata.obs["marks"] = adata.obs["label"].where(adata.obs["slice"] == "s1")
     calls = {
@@ -60,7 +55,7 @@ def timed(folder, tissue):
         "io.write_regions": lambda: io.write_regions(adata, "domain", folder / "a.geojson", slice="s1"),
         "io.read_regions": lambda: io.read_regions(adata, folder / "a.geojson", slice="s1"),
         "tl.denoise": lambda: tl.denoise(adata),
-        "tl.decode": lambda: tl.decode(adata, "gene1"),
+        "tl.decode": lambda: tl.decode(adata, "MOBP"),
         "tl.check_denoising": lambda: tl.check_denoising(adata),
         "tl.integration_scores": lambda: tl.integration_scores(adata),
         "tl.benchmark": lambda: tl.benchmark(adata),

@@ -172,7 +172,7 @@ def test_a_fit_on_some_genes_keeps_the_markers_and_gives_loadings_for_all(adata,
     for name, value in {"_GENES": 40, "_VALUES": 1}.items():
         monkeypatch.setattr(solver, name, value)
     centre = tl.center(adata)
-    assert (record(centre)["all_genes"], len(centre.varm["nmf"])) == (False, 80)
+    assert (record(centre)["genes"], len(centre.varm["nmf"])) == (40, 80)
     fitted = centre.obsm["X_nmf"] @ centre.varm["nmf"].T
     np.testing.assert_allclose(fitted.sum(axis=1), np.ravel(centre.X.sum(axis=1)), rtol=0.1)
     assert np.corrcoef(fitted.ravel(), centre.X.toarray().ravel())[0, 1] > 0.85

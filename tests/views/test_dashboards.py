@@ -81,7 +81,7 @@ def test_domains_keep_their_zoom_and_a_link_holds_the_lasso(server, new_tab):
     assert colleague.page.get_by_text(said).is_visible()  # visitors share no widget
 
 
-def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab):
+def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab, results):
     page = visit(tab, server, view="markers", gene="gene12")
     press(tab, "3D stack")
     choose(tab, "Colour by", "Gene")
@@ -90,6 +90,14 @@ def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab):
     page.wait_for_function(f"{tab.PLOTS}.some(view => view.model.title.text == 'gene12, measured')")
     page.go_forward()
     shown(tab).locator(".legendtoggle").first.wait_for()
+
+    choose(tab, "Surface of", "1")
+    lines = [line.split() for line in download(tab, "as a mesh").read_text().splitlines()]
+    vertices, faces = (np.array([own[1:] for own in lines if own[0] == kind], float) for kind in "vf")
+    assert (faces.min(), faces.max()) == (1, len(vertices))
+    adata = results["full"].adata
+    spots = adata.obsm["spatial_3d"][adata.obs["domain"] == "1", :2]
+    assert np.ptp(vertices[:, :2], axis=0) == pytest.approx(np.ptp(spots, axis=0), rel=0.3)
 
 
 def test_alignment(server, tab, results):
@@ -101,7 +109,7 @@ def test_alignment(server, tab, results):
     assert page.get_by_text("It was not used").is_visible()
     assert not page.get_by_text("Place landmarks").count()
     with tab.redrawing():
-        shown(tab).locator(".tabulator-cell").first.click()
+        shown(tab).locator(".tabulator-cell[tabulator-field=verdict]").first.click()
 
 
 def test_markers(server, tab, results, names):
@@ -132,10 +140,12 @@ def test_markers(server, tab, results, names):
     assert dict(parse_qsl(urlsplit(page.url).query))["gene"] == names.script
 
 
-def test_benchmarks(server, tab):
+def test_benchmarks_and_a_pause_draws_other_views_out_of_sight(server, tab):
     visit(tab, server, view="benchmarks", step="alignment")
     choose(tab, "Score across datasets", "overlap")
     assert all(f'"{words}"' in tab.drawn() for words in ("plan accuracy", "full", "aligned"))
+    tab.page.locator("section[inert]").get_by_text("Clear the lasso").wait_for(state="attached")
+    assert len(tab.plots()) == 2
 
 
 def test_the_page_says_what_a_link_lacks_and_follows_the_files(server, tab, runs):
