@@ -12,9 +12,10 @@ import anndata
 import h5py
 import pandas as pd
 from anndata import AnnData
-from scipy.sparse import issparse
+from scipy.sparse import csr_matrix, issparse
 
 from stkit import keys
+from stkit._core.rows import with_data
 from stkit.errors import InputError
 from stkit.io._atomic import atomic, atomic_h5
 from stkit.io._text import PathLike, reading, unzipped
@@ -57,6 +58,9 @@ def save(adata: AnnData, path: PathLike, *, blocks: Iterable[Any] = ()) -> None:
             else:
                 anndata.io.write_elem(file, "X", block)
             check_room()
+        if "X/indptr" in file and (starts := file["X/indptr"][:])[-1] < 2**31:
+            del file["X/indptr"]  # anndata keeps the stored types, and scipy cannot slice with two
+            file["X/indptr"] = starts.astype(file["X/indices"].dtype)
 
 
 def _storable(part: Any) -> Any:
@@ -87,7 +91,10 @@ def load(path: PathLike) -> AnnData:
                     f"{path} has format version {stored[()]}, newer than the version {FORMAT_VERSION} "
                     "that this stkit reads. Upgrade stkit."
                 )
-        return anndata.read_h5ad(readable)
+        adata = anndata.read_h5ad(readable)
+    if isinstance(adata.X, csr_matrix):
+        adata.X = with_data(adata.X, adata.X.data)  # gives its indices one type
+    return adata
 
 
 def file_hash(path: Path) -> str:

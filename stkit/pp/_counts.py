@@ -50,7 +50,8 @@ def _is_ready(values: Any) -> bool:
         return False
     # As unsigned integers, negative and missing values all sort after infinity.
     infinity = np.float32(np.inf).view(np.uint32)
-    return values.has_canonical_format and values.data.view(np.uint32).max() < infinity
+    is_canonical = values.indptr.dtype == values.indices.dtype and values.has_canonical_format
+    return is_canonical and values.data.view(np.uint32).max() < infinity
 
 
 def find_counts(adata: AnnData) -> AnnData:

@@ -3,6 +3,7 @@
 import tarfile
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pytest
 
@@ -36,6 +37,13 @@ def test_every_result_still_means_the_same(folder):
         > 0.95
     )
     assert set(tl.center_transforms(centre)) == {"s1", "s2"}
+
+
+def test_counts_can_be_sliced_whichever_reader_opened_them(folder):
+    ours, plain = io.load(folder / "results.h5ad"), anndata.read_h5ad(folder / "results.h5ad")
+    io.save(plain, folder / "again.h5ad")
+    for counts in (ours.X, pp.counts(plain), anndata.read_h5ad(folder / "again.h5ad").X):
+        np.testing.assert_array_equal(counts[::3].toarray(), plain.X.toarray()[::3])
 
 
 @pytest.mark.slow
