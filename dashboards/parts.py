@@ -64,7 +64,7 @@ class Table(pn.viewable.Viewer):
 
     def __init__(self, name: str, on_row: Callable[[pd.Series], Any] | None = None, rows: int = 12) -> None:
         super().__init__()
-        self.frame, self.footer = pd.DataFrame(), Text()
+        self.frame, self.types, self.footer = pd.DataFrame(), pd.Series(), Text()
         self.grid: Any = pn.widgets.Tabulator(
             show_index=False,
             disabled=True,
@@ -88,7 +88,8 @@ class Table(pn.viewable.Viewer):
         shown = shown.astype(dict.fromkeys(shown.select_dtypes("category"), str))
         changes: dict[str, Any] = {"value": shown, "selection": []}
         changes["pagination"] = "local" if len(shown) > self.grid.page_size else None
-        if not shown.columns.equals(pd.Index(self.grid.titles)):  # new columns make the browser start afresh
+        if not shown.dtypes.equals(self.types):  # new columns make the browser start afresh
+            self.types = shown.dtypes
             numbers = ScientificFormatter(precision=3, nan_format="–")
             changes["formatters"] = dict.fromkeys(shown.select_dtypes("floating"), numbers)
             changes["formatters"] |= {

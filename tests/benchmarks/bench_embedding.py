@@ -170,7 +170,7 @@ def speed(_):
 
 
 def devices(_):
-    """Training on simulated sections of Visium's size, so that it needs no data. Each device's first call is left out."""
+    """Training on simulated sections of Visium's size. Each device's first call is left out."""
     adata = cases.joined(cases.simulated(n_slices=4, n_spots=4000, n_genes=3000, depth=3000))
     for name, options in {"Default network": {"steps": 150}, "Paper's preset": {"preset": "paper"}}.items():
         row = {"Setting": name}

@@ -56,7 +56,7 @@ def test_a_picture_has_the_right_colours_in_the_right_places_and_a_true_scale_ba
     rest = where(picture, colors["rest"])
     (top, left), bottom = rest.min(axis=0), rest[:, 0].max()
     micrometres = 1000 / (bottom - top)
-    tissue = picture.crop((left, top, left + bottom - top, bottom))
+    tissue = picture.crop(tuple(map(int, (left, top, left + bottom - top, bottom))))
     np.testing.assert_allclose(
         micrometres * where(tissue, colors["top left"]).max(axis=0), [250, 500], rtol=0.04
     )

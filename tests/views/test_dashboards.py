@@ -96,7 +96,7 @@ def test_the_gene_goes_along_to_the_stack_and_back_returns(server, tab, results)
     vertices, faces = (np.array([own[1:] for own in lines if own[0] == kind], float) for kind in "vf")
     assert (faces.min(), faces.max()) == (1, len(vertices))
     adata = results["full"].adata
-    spots = adata.obsm["spatial_3d"][adata.obs["domain"] == "1", :2]
+    spots = adata.obsm["spatial_3d"][(adata.obs["domain"] == "1") & (adata.obs["stack"] == "007"), :2]
     assert np.ptp(vertices[:, :2], axis=0) == pytest.approx(np.ptp(spots, axis=0), rel=0.3)
 
 
