@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -89,7 +88,7 @@ class Alignment(View):
         self.advice.say()
         if not self["landmarks"]:
             return None
-        if not any(self.names in pairwise(names) for names in _access.specimens(self.adata).values()):
+        if self.names not in _access.consecutive(self.adata):
             raise InputError("Landmarks go between consecutive slices, and these two are not.")
         saved, clicked = self.edits.landmarks(*self.names), self["clicked"]
         step = "Now click the same place on the other slice." if clicked else "Click a place on one slice."

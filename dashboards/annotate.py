@@ -82,10 +82,8 @@ class Annotate(Tissue):
         self.chosen = spots if spots.any() else None
 
     def list_markers(self) -> None:
-        found, said = (
-            pd.DataFrame(),
-            "" if self.chosen is None else f"{self.chosen.sum():,} spots are chosen.",
-        )
+        found = pd.DataFrame()
+        said = "" if self.chosen is None else f"{self.chosen.sum():,} spots are chosen."
         # Against other slices, a lassoed slice's own batch effect would pass for markers.
         among = self.results.slices[self.lassoed] if self.lassoed else np.arange(self.adata.n_obs)
         if self.chosen is not None and self.chosen[among].all():

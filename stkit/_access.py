@@ -1,6 +1,7 @@
 """Checked, read-only views of an AnnData, shared by every verb."""
 
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from stkit import keys
+from stkit._core.rows import with_data
 from stkit.errors import InputError
 
 
@@ -64,6 +66,11 @@ def specimens(adata: AnnData, slice_key: str = keys.SLICE) -> dict[str, list[str
             raise InputError(f"Slice {name!r} lies in several specimens. Split it into one slice for each.")
         members.setdefault(str(found[0]), []).append(name)
     return members
+
+
+def consecutive(adata: AnnData, slice_key: str = keys.SLICE) -> list[tuple[str, str]]:
+    """The names of each two neighbouring slices of a specimen, in section order."""
+    return [link for names in specimens(adata, slice_key).values() for link in pairwise(names)]
 
 
 def donors(adata: AnnData, slice_key: str = keys.SLICE) -> np.ndarray:
@@ -128,6 +135,8 @@ def matrix(adata: AnnData, layer: str | None = None, slice_key: str = keys.SLICE
     if not sparse.issparse(stored) and not isinstance(stored, np.ndarray):
         stored = stored[:]  # backed
     values = sparse.csr_matrix(stored, dtype=np.float32)
+    if values.indptr.dtype != values.indices.dtype:  # as anndata reads some files; scipy cannot slice that
+        values = with_data(values, values.data)
     if not values.has_canonical_format:
         values = values.copy()
         values.sum_duplicates()

@@ -7,9 +7,7 @@ from scipy.spatial import cKDTree
 _MANY = 20_000  # queries from which threads pay
 _FEW = 1_000  # points from which a median is taken
 _DISC = 21  # points that measure a density: three rings of an array, and the middle
-_EVEN = (
-    1.15  # how much farther the next neighbour lies than the nearest: 1 in an array, about 1.55 among cells
-)
+_EVEN = 1.15  # the next neighbour's distance over the nearest's: 1 in an array, about 1.55 among cells
 
 
 def nearest(points: np.ndarray, queries: np.ndarray, k: int = 1) -> tuple[np.ndarray, np.ndarray]:

@@ -28,11 +28,7 @@ def mix_rows(weights: sparse.csr_matrix, values: sparse.csr_matrix) -> sparse.cs
         return (weights[part] @ values).tocsc().tocsr()  # sorts in linear time
 
     parts = blocks(weights.shape[0], min(weights.shape[0] // 4 + 1, 4096))
-    data, columns, lengths = (
-        bytearray(),
-        bytearray(),
-        [0],
-    )  # they grow in place; stacking would hold all twice
+    data, columns, lengths = bytearray(), bytearray(), [0]  # they grow in place; stacking holds all twice
     for some in blocks(len(parts), 16):
         for block in spread(mix, parts[some]):
             data.extend(block.data.astype(np.float32, copy=False).data)
@@ -57,6 +53,11 @@ def with_rest(counts: sparse.csr_matrix, genes: np.ndarray) -> sparse.csr_matrix
 def scale_rows(values: sparse.csr_matrix, factors: np.ndarray) -> sparse.csr_matrix:
     """Multiply each row by its factor."""
     return with_data(values, values.data * np.repeat(factors.astype(values.dtype), np.diff(values.indptr)))
+
+
+def row_shares(weights: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Each row over its sum. Empty rows stay empty."""
+    return scale_rows(weights, 1 / np.maximum(row_sums(weights), np.finfo(weights.dtype).tiny))
 
 
 def log_normalize(

@@ -22,10 +22,7 @@ def weighted_sums(weights: sparse.csr_matrix, values: sparse.csr_matrix) -> np.n
 def _add_rows(first, last, bounds, rows, weights, starts, columns, values, sums):  # type: ignore[no-untyped-def]
     for target in range(first, last):
         for term in range(bounds[target], bounds[target + 1]):
-            total, weight, entries = (
-                sums[target],
-                weights[term],
-                slice(starts[rows[term]], starts[rows[term] + 1]),
-            )
+            total, weight = sums[target], weights[term]
+            entries = slice(starts[rows[term]], starts[rows[term] + 1])
             for column, value in zip(columns[entries], values[entries]):  # noqa: B905
                 total[np.uintp(column)] += weight * value

@@ -76,9 +76,8 @@ def _clusterings(scales: list[np.ndarray], rng: np.random.Generator) -> np.ndarr
 
     def cluster(number: int) -> np.ndarray:
         own, basis = np.random.default_rng(seeds[number]), number % len(bases)
-        weights = own.lognormal(0, _JITTER, len(bases[basis])) / deviations[basis] ** own.uniform(
-            0, _WHITENING
-        )
+        weights = own.lognormal(0, _JITTER, len(bases[basis]))
+        weights /= deviations[basis] ** own.uniform(0, _WHITENING)
         kept = slice(own.integers(*_COMPONENTS, endpoint=True))
         z = bases[basis][kept] * np.float32(weights[kept, None])
         if own.random() < _SPHERICAL:

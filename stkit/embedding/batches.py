@@ -4,9 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from stkit._core.neighbours import mutual_neighbours
-from stkit._core.rows import row_sums
+from stkit._core.rows import row_shares, row_sums
 from stkit._core.sampling import sample
-from stkit.embedding.smoothing import row_shares
 
 _ROUNDS = 3
 _MATCHED = 600  # spots of a batch that are matched with as many from the others

@@ -48,10 +48,8 @@ def halves(
     whole = np.floor(counts.data)
     fraction, many = counts.data - whole, np.flatnonzero(whole > 32)
     # Counting random bits is ten times faster than rng.binomial.
-    bits = rng.integers(2**32, size=counts.nnz, dtype=np.uint32) >> (32 - whole.clip(max=32)).astype(
-        np.uint32
-    )
-    first = np.bitwise_count(bits).astype(np.float32)
+    bits = rng.integers(2**32, size=counts.nnz, dtype=np.uint32)
+    first = np.bitwise_count(bits >> (32 - whole.clip(max=32)).astype(np.uint32)).astype(np.float32)
     first[many] = rng.binomial(whole[many].astype(np.int64), 0.5)
     if fraction.any():
         first += fraction * (rng.random(counts.nnz) < 0.5)

@@ -9,10 +9,10 @@ from scipy.special import softmax
 
 from stkit._core.neighbours import links, most_alike, neighbourhood_means
 from stkit._core.points import nearest
-from stkit._core.rows import scale_rows
+from stkit._core.rows import row_shares, scale_rows
 from stkit._core.sampling import sample
 from stkit._core.threads import one_blas_thread
-from stkit.embedding.smoothing import Pools, row_shares
+from stkit.embedding.smoothing import Pools
 from stkit.errors import InputError
 
 _MOST_LABELS = 1000

@@ -9,7 +9,7 @@ from scipy import sparse, special
 
 from stkit._core.neighbours import links, spatial_graph
 from stkit._core.points import averager, pitch, squares
-from stkit._core.rows import mix_rows, row_sums, scale_rows
+from stkit._core.rows import mix_rows, row_shares, row_sums
 
 _POOLED_SPOTS = 12_000  # about what pooling leaves of a slice
 _FALSE_ALARMS = 1e-3  # chance that spots in random places pass for spatial structure
@@ -79,11 +79,6 @@ def pool(xy: np.ndarray, slices: list[np.ndarray]) -> Pools:
         of_spot[rows] = ends[-1] + numbers
         ends.append(ends[-1] + numbers.max() + 1)
     return Pools(of_spot, averager(of_spot) @ xy, np.split(np.arange(ends[-1]), ends[1:-1]))
-
-
-def row_shares(weights: sparse.csr_matrix) -> sparse.csr_matrix:
-    """Each row over its sum. Empty rows stay empty."""
-    return scale_rows(weights, 1 / np.maximum(row_sums(weights), 1e-30))
 
 
 def random_walk(graph: sparse.csr_matrix) -> sparse.csr_matrix:

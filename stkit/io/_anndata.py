@@ -88,10 +88,8 @@ def read_loom(found: Located) -> AnnData:
     path = found.files["counts"]
     with reading(path, "a loom file"), h5py.File(unzipped(path)) as file:
         check_size(str(path), genes=file["matrix"].shape[0], spots=file["matrix"].shape[1])
-        obs, var = (
-            attributes(file["col_attrs"], "cellid|obsnames"),
-            attributes(file["row_attrs"], "gene|varnames"),
-        )
+        obs = attributes(file["col_attrs"], "cellid|obsnames")
+        var = attributes(file["row_attrs"], "gene|varnames")
         obsm = {name: stored[:] for name, stored in file["col_attrs"].items() if stored.ndim == 2}
         layers = {
             name: matrix(own) for name, own in file.get("layers", {}).items() if name.lower() in COUNT_LAYERS

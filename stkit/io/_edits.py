@@ -10,7 +10,6 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -42,8 +41,7 @@ def apply_edits(adata: AnnData, folder: PathLike) -> None:
 def read_landmarks(adata: AnnData, folder: PathLike) -> dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]:
     """The current landmarks in a run's `folder` for `tl.align`: those of consecutive slices with two or more."""
     edits = Edits(adata, folder)
-    links = [link for names in _access.specimens(adata).values() for link in pairwise(names)]
-    found = {link: edits.landmarks(*link) for link in links}
+    found = {link: edits.landmarks(*link) for link in _access.consecutive(adata)}
     return {link: (a, b) for link, (a, b) in found.items() if len(a) > 1 and np.ptp([a, b], 1).any(1).all()}
 
 
@@ -175,9 +173,8 @@ class Edits:
             file = dict(zip(inputs["slice"], inputs["sha256"], strict=True)).get(name, "")
             rows, starts = self._rows[name], getattr(self.adata.X, "indptr", ())
             spots = pd.DataFrame(np.asarray(self.adata.obsm[keys.SPATIAL], float)[rows, :2])
-            spots["genes"] = (
-                np.diff(starts)[rows].astype(float) if len(starts) == self.adata.n_obs + 1 else 0.0
-            )
+            has_counts = len(starts) == self.adata.n_obs + 1
+            spots["genes"] = np.diff(starts)[rows].astype(float) if has_counts else 0.0
             digest = pd.util.hash_pandas_object(spots, index=False).to_numpy().sum()
             self._identities[name] = {"slice": name, "sha256": str(file), "spots": f"{digest:016x}"}
         return self._identities[name]
@@ -231,10 +228,8 @@ class Edits:
         # After a rerun, a name also takes its domain's new fringes and new slices.
         names = _completed(names, base, visited & ~self.drawn, _MOSTLY)
         codes = np.where(names >= 0, names, base)
-        labels, used = (
-            pd.Categorical.from_codes(codes, list(numbers)),
-            np.flatnonzero(np.bincount(codes + 1)[1:]),
-        )
+        labels = pd.Categorical.from_codes(codes, list(numbers))
+        used = np.flatnonzero(np.bincount(codes + 1)[1:])
         self.labels = labels.set_categories(labels.categories[used])
 
 

@@ -238,13 +238,8 @@ def _counts_in(folder: Path, bin_size: int | None) -> Path:
         """Raw matrices come after filtered ones, and tables of labels or positions after others."""
         place, head = order.index(found[file]), _header(file) if {*found.values()} == {_TABLE} else []
         labels = len(head) < 7 and heading(head, "labels?") is not None
-        return (
-            max(place, 1),
-            "raw_feature_" in str(file.relative_to(folder)),
-            place,
-            labels,
-            bool(_axes.axes(head)),
-        )
+        is_raw = "raw_feature_" in str(file.relative_to(folder))
+        return max(place, 1), is_raw, place, labels, bool(_axes.axes(head))
 
     ranks = {file: rank(file) for file in found}
     best = [file for file in found if ranks[file] == min(ranks.values())]

@@ -44,11 +44,8 @@ def summarize(
     Spots labelled -1 are left out. `measured` is panels × genes, and `panel` is each spot's row of it.
     Only stored entries are sorted, as the zeros are one run of ties.
     """
-    labels, labelled, matrix = (
-        labels.astype(np.int64),
-        labels >= 0,
-        (counts.indptr, counts.indices, counts.data),
-    )
+    labels, labelled = labels.astype(np.int64), labels >= 0
+    matrix = counts.indptr, counts.indices, counts.data
     n_labels, n_genes = labels.max() + 1, counts.shape[1]
     stored, smallest = survey(*matrix, n_genes)
     weights = 1 / np.where(smallest > 0, factors, np.inf)

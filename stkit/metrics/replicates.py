@@ -72,11 +72,8 @@ def _regress(
         means = sizes * np.exp(blocks.T @ levels + treated[:, None] * effects)
         scores, weights = (counts - means) / (1 + dispersion * means), means / (1 + dispersion * means)
         # Blocks share no sample, so their levels are eliminated one by one.
-        block_weights, treated_weights, block_scores = (
-            blocks @ weights,
-            treated_blocks @ weights,
-            blocks @ scores,
-        )
+        block_weights, block_scores = blocks @ weights, blocks @ scores
+        treated_weights = treated_blocks @ weights
         shares = treated_weights / block_weights
         information = (treated_weights * (1 - shares)).sum(axis=0) + 1e-12
         step = np.clip((treated @ scores - (shares * block_scores).sum(axis=0)) / information, -1, 1)

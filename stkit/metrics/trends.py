@@ -79,9 +79,8 @@ def _test(blocks: Sequence[Block], kernel: Kernel) -> tuple[np.ndarray, np.ndarr
             explained, rank, log_information = wald(scores, basis, 1 / variance)
             df = np.where(n > rank, n - rank, np.nan)
             noise = np.maximum(total - explained, 1e-12 * total) / df
-            statistic = (
-                wald(working_scores, basis, working**2 * variance * siblings)[0] / rank.clip(1) / noise
-            )
+            squares = wald(working_scores, basis, working**2 * variance * siblings)[0]
+            statistic = squares / rank.clip(1) / noise
             deviance = (used @ np.log(variance))[panel] + log_information + df * np.log(noise)
             fits.append((deviance, statistic, special.fdtrc(rank, df, statistic)))
 

@@ -44,9 +44,8 @@ def analyse(
         if (result := recall(workspace.entry(name, known[name]))) is not None:
             return finish(name, result, is_new=False)
         with slices.counts(in_memory=in_memory):
-            if (
-                not in_memory or slices.at_once == 1 or name == "align"
-            ):  # alone anyway, and may await a cluster
+            # Alignment is alone anyway, and may await a cluster.
+            if not in_memory or slices.at_once == 1 or name == "align":
                 return finish(name, _compute(name, adata, context))
             running[threads.submit(_compute, name, _shallow_copy(adata), context)] = name
 

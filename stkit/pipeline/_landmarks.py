@@ -1,7 +1,6 @@
 """Landmarks from a file, stored with the folder's edits so that later runs use them too."""
 
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from anndata import AnnData
 from stkit import _access, io
 from stkit.errors import InputError
 from stkit.io._text import numbers, plain, read_table
-from stkit.tl._align_pair import check_landmarks
+from stkit.tl._align_pair import LANDMARK_COLUMNS, check_landmarks
 
 _EDITOR = "stkit run --landmarks"
 
@@ -18,12 +17,10 @@ _EDITOR = "stkit run --landmarks"
 def add_landmarks(adata: AnnData, folder: Path, path: Path) -> None:
     """Put the file's landmarks in the place of those from any earlier file. Clicked ones stay."""
     table = read_table(path, "a table of landmarks").rename(columns=plain)
-    a, b, *columns = (
-        _access.lookup(table, plain(name), str(path)) for name in ["a", "b", "x_a", "y_a", "x_b", "y_b"]
-    )
+    a, b, *columns = (_access.lookup(table, plain(name), str(path)) for name in LANDMARK_COLUMNS)
     places = np.column_stack([numbers(column, path) for column in columns])
     marks = [{first: xy[:2], second: xy[2:]} for first, second, xy in zip(a, b, places, strict=True)]
-    links = [link for names in _access.specimens(adata).values() for link in pairwise(names)]
+    links = _access.consecutive(adata)
     edits, is_stored = io.Edits(adata, folder), True
     for link in {tuple(sorted(mark)) for mark in marks}:
         if link not in links and link[::-1] not in links:

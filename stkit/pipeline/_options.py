@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stkit import _access
 from stkit.errors import InputError
-from stkit.tl._align_pair import check_settings
+from stkit.tl._align_pair import check_settings, representations
 
 STEPS = ("align", "center", "embed", "domains", "denoise", "markers", "benchmark")
 
@@ -63,7 +63,7 @@ class Options:
     @property
     def representations(self) -> list[str]:
         """The names in `use_rep`, where "X" stands for expression."""
-        return [self.use_rep] if isinstance(self.use_rep, str) else list(self.use_rep or ["X"])
+        return representations(self.use_rep)
 
     def __post_init__(self) -> None:
         wanted = {self.steps} if isinstance(self.steps, str) else set(self.steps)

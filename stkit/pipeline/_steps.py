@@ -97,9 +97,7 @@ def center(adata: AnnData, run: Context) -> Tables:
         checks.append(tl.check_center(adata, centre, **run.given()))
         if _varies(centre, keys.CENTER_CLUSTER):
             best.append(_best_markers(centre, keys.CENTER_CLUSTER))
-        centre.obs = centre.obs[
-            ["n_slices", keys.CENTER_CLUSTER]
-        ]  # the rest is the template's, and may change
+        centre.obs = centre.obs[["n_slices", keys.CENTER_CLUSTER]]  # the template's own may change
         centres.append(centre)
     if not centres:
         raise Skip("no two slices of a specimen match")

@@ -44,10 +44,8 @@ def bars(
         words.append((left, top - 1, title))
         rows |= {top + place: name for place, name in enumerate(shorten(order, 28))}
         for name, mean in own.groupby(names, sort=False)[values].mean().items():
-            y, (start, end) = (
-                top + order.get_loc(name),
-                left + 0.74 * (np.array([0, mean]) - low) / (high - low),
-            )
+            y = top + order.get_loc(name)
+            start, end = left + 0.74 * (np.array([0, mean]) - low) / (high - low)
             shade = DOMAINS[0] if name == "stkit" or "stkit" not in order else _OTHERS
             boxes.append((start, y - 0.36, end, y + 0.36, shade))
             words.append((max(start, end), y, f" {mean:,.0f}" if abs(mean) >= 100 else f" {mean:.3g}"))

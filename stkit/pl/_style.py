@@ -14,9 +14,8 @@ from stkit.errors import InputError
 from stkit.pl._colors import INK, Key
 from stkit.pl._hooks import Guides, hook_of, options_of, shorten
 
-_STYLED: WeakKeyDictionary[Any, int] = (
-    WeakKeyDictionary()
-)  # HoloViews's number for the options that `style` set
+# HoloViews's number for the options that `style` set
+_STYLED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def sample(count: int, most: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from stkit._core import points
-from stkit._core.rows import dense, log_normalize, row_sums, scale_rows, with_data
+from stkit._core.rows import dense, log_normalize, row_shares, row_sums, with_data
 from stkit._core.sums import weighted_sums
 from stkit._core.threads import spread
 from stkit.registration import constants as const
@@ -34,12 +34,17 @@ class Sites:
 
     @property
     def kernel_width(self) -> float:
-        return self.pitch * (const.KERNEL_ON_GRID if self.on_grid else const.KERNEL_SCATTERED)
+        return kernel_width(self.pitch, self.on_grid)
 
     def pooled(self, n_groups: int) -> "Sites":
         """Means over about `n_groups` compact groups."""
         mean = points.averager(points.group(self.xy, n_groups))
         return Sites(mean @ self.xy, mean @ self.features)
+
+
+def kernel_width(pitch: float, on_grid: bool) -> float:
+    """The narrowest Gaussian that leaves no holes between points this far apart."""
+    return pitch * (const.KERNEL_ON_GRID if on_grid else const.KERNEL_SCATTERED)
 
 
 def joint_sites(a: Slice, b: Slice) -> list[Sites]:
@@ -58,18 +63,14 @@ def _at_sites(side: Slice) -> tuple[np.ndarray, list[Any]]:
     labels = points.group(side.xy[near], const.MAX_SITES, rounds=1)
     xy, representations = side.xy, [side.values, *side.others]
     if labels.max() + 1 < len(xy):
-        pool = sparse.csr_matrix(
-            (np.ones(len(near), np.float32), (labels, near)), (labels.max() + 1, len(xy))
-        )
-        mean = scale_rows(pool, 1 / row_sums(pool))
+        members = np.ones(len(near), np.float32), (labels, near)
+        mean = row_shares(sparse.csr_matrix(members, (labels.max() + 1, len(xy))))
         xy, representations = mean @ xy, [mean @ values for values in representations]
     if side.is_counts:
         totals = row_sums(representations[0])
         typical = np.median(totals[totals > 0]) if totals.any() else 1.0
-        totals += const.PSEUDO_DEPTH * typical
-        representations[0] = log_normalize(
-            representations[0], totals=totals, target_sum=const.DEPTH * typical
-        )
+        padded, depth = totals + const.PSEUDO_DEPTH * typical, const.DEPTH * typical
+        representations[0] = log_normalize(representations[0], totals=padded, target_sum=depth)
     return xy, [values.astype(np.float32, copy=False) for values in representations]
 
 

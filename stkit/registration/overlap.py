@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from stkit._core import points
-from stkit._core.rows import row_sums, scale_rows
+from stkit._core.rows import row_shares, scale_rows
 from stkit.registration import constants as const
-from stkit.registration.features import Sites
+from stkit.registration.features import Sites, kernel_width
 from stkit.registration.field import Comparison, Field, robust_weights, smoothing
 from stkit.registration.transform import Transform
 from stkit.transport.costs import Cost
@@ -32,18 +32,13 @@ class Context:
         fields = [Field(side, side_width) for side, side_width in zip(sites, widths, strict=True)]
         (under, cover), own = fields[0].at(transform.apply(sites[1].xy)), fields[1].at(sites[1].xy)[0]
         trust: np.ndarray | float = 1.0
-        for _ in range(
-            const.STEPS + 1
-        ):  # a region found in one slice only must not pass for usual disagreement
+        for _ in range(const.STEPS + 1):  # a lesion in one slice must not pass for usual disagreement
             comparison = Comparison.of(under, own, cover * trust, floor=const.LEAST_EMPHASIS)
             trust = robust_weights(comparison.residuals(under, own)) ** const.DISTRUST
         values, roughness, per_direction = [], [], np.float32(own.shape[1] ** (-1 / 2))
         for side, field in enumerate(fields):
-            at_spots, at_sites = (
-                per_direction * comparison.project(side, field.at(places)[0])
-                for places in (xy[side], sites[side].xy)
-            )
-            values.append(at_spots)
+            values.append(per_direction * comparison.project(side, field.at(xy[side])[0]))
+            at_sites = per_direction * comparison.project(side, field.at(sites[side].xy)[0])
             moments = Sites(sites[side].xy, np.column_stack([at_sites, (at_sites**2).sum(axis=1)]))
             around = Field(moments, 2 * widths[side]).at(xy[side])[0]
             roughness.append(np.maximum(around[:, -1] - (around[:, :-1] ** 2).sum(axis=1), 0))
@@ -89,7 +84,7 @@ def soft_plan(
     A spot has one if the other slice lies under it and, somewhere nearby, looks alike. Matched spots of `a` send
     their whole weight. Those of `b` take what lies over them, so the slices may differ in density.
     """
-    width = max(Sites(xy, xy, points.is_grid(xy)).kernel_width for xy in (a, b))
+    width = max(kernel_width(points.pitch(xy), points.is_grid(xy)) for xy in (a, b))
     links = []
     for source, other in ((a, b), (b, a)):
         distances, found = points.nearest(other, source, const.NEIGHBOURS)
@@ -107,12 +102,8 @@ def soft_plan(
     closeness = np.exp(-gaps(a, b, rows, columns) / (2 * (const.BLUR * width) ** 2))
     plan = sparse.csr_matrix((closeness + 1e-30, (rows, columns)), (len(a), len(b)))
     for _ in range(const.STEPS):  # Sinkhorn's scaling evens out what the spots of b take
-        plan = _with_row_sums(plan, weights[0])
+        plan = scale_rows(row_shares(plan), weights[0])
         plan.data *= (weights[1] / (np.bincount(plan.indices, plan.data, len(b)) + 1e-300))[plan.indices]
-    plan = _with_row_sums(plan, 1.0)
+    plan = row_shares(plan)
     plan.data += 1e-5  # every spot with a counterpart keeps a partner
-    return _with_row_sums(plan, weights[0])
-
-
-def _with_row_sums(plan: sparse.csr_matrix, sums: np.ndarray | float) -> sparse.csr_matrix:
-    return scale_rows(plan, sums / np.maximum(row_sums(plan), 1e-300))
+    return scale_rows(row_shares(plan), weights[0])

@@ -67,9 +67,7 @@ def search(a: Sites, b: Sites, given: Transform, mirrors: list[bool], rng: np.ra
     scale, middle_a, middle_b = given.scale, a.xy.mean(axis=0), b.xy.mean(axis=0)
     extent = np.hypot(*(a.xy - middle_a).T).max() + np.hypot(*(b.xy - middle_b).T).max() * scale
     side = np.sqrt(np.sqrt(a.area * b.area) * scale / const.REGIONS)
-    side = max(
-        side, a.pitch, b.pitch * scale, extent / const.ANGLES
-    )  # of a region, and the unit from here on
+    side = max(side, a.pitch, b.pitch * scale, extent / const.ANGLES)  # of a region; the unit from here on
     a, b = a.pooled(max(round(a.area / side**2), 3)), b.pooled(max(round(b.area * (scale / side) ** 2), 3))
     at_a, at_b = (a.xy - middle_a) / side, (b.xy - middle_b) * scale / side
     detail_a, detail_b = _detail(at_a, a.features), _detail(at_b, b.features)
@@ -101,7 +99,7 @@ def search(a: Sites, b: Sites, given: Transform, mirrors: list[bool], rng: np.ra
     peaks: list[int] = []
     apart = 2 * max(1, const.ANOTHER_ANSWER * np.sqrt(min(votes.shape[:2])))
     while len(peaks) < const.N_POSES and left.max() > -np.inf:
-        peaks.append(left.argmax())
+        peaks.append(int(left.argmax()))
         left[np.linalg.norm(placements - placements[peaks[-1]], axis=1) <= apart] = -np.inf
     return Search(
         [pose(turn[peak], shift[peak]) for peak in peaks],

@@ -99,10 +99,8 @@ class Fitter:
         ones, zeros = np.ones_like(x), np.zeros_like(x)
         # How each pool moves along x and along y, in its own frame, under a unit of shift, turn and growth.
         rigid = np.array([[ones, zeros, -y, x], [zeros, ones, x, y]], np.float32)[:, : 3 + free_scale]
-        n_rigid, basis = (
-            rigid.shape[1],
-            self._bases[1] if fit.weights.size else np.empty((len(x), 0), np.float32),
-        )
+        n_rigid = rigid.shape[1]
+        basis = self._bases[1] if fit.weights.size else np.empty((len(x), 0), np.float32)
         penalty = fit.stiffness / radius**2
         trust: np.ndarray | float = 1.0
         for _ in range(steps):
@@ -116,16 +114,12 @@ class Fitter:
             normal = np.block([[of_pose, mixed], [mixed.T, np.block([[xx, xy], [xy, yy]])]]).astype(float)
             damping = const.RIDGE * np.trace(of_pose) / n_rigid + 1e-12
             normal += np.diag(np.repeat([damping, penalty], [n_rigid, fit.weights.size]))
-            slope = np.r_[
-                np.einsum("apn,na->p", rigid, gradient), (gradient.T @ basis + penalty * fit.weights).ravel()
-            ]
+            of_weights = gradient.T @ basis + penalty * fit.weights
+            slope = np.r_[np.einsum("apn,na->p", rigid, gradient), of_weights.ravel()]
             change = -const.OVERSTEP * np.linalg.solve(normal, slope)
 
-            growth = (
-                const.SCALE_STEP ** np.tanh(change[3] / radius / np.log(const.SCALE_STEP))
-                if free_scale
-                else 1
-            )
+            most = np.log(const.SCALE_STEP)
+            growth = np.exp(most * np.tanh(change[3] / radius / most)) if free_scale else 1
             turn = growth * rotation(change[2] / radius)
             pose = fit.pose @ Transform.similarity(turn, middle + change[:2] - turn @ middle)
             fit = Fit(pose, fit.weights + change[n_rigid:].reshape(2, -1), fit.stiffness)

@@ -93,10 +93,8 @@ class Candidates:
         """Refine rigid poses, and add and return those that stay distinct."""
         distinct: list[Transform] = []
         for fit in spread(self.fitter.rough_pose, starts):
-            gaps = (
-                np.abs(fit.apply(self.fitter.pools) - other.apply(self.fitter.pools)) for other in distinct
-            )
-            if all(gap.max() > self.target.width for gap in gaps):
+            gaps = (fit.apply(self.fitter.pools) - other.apply(self.fitter.pools) for other in distinct)
+            if all(np.abs(gap).max() > self.target.width for gap in gaps):
                 distinct.append(fit)
         self.add(fits := spread(self.fitter.fine_pose, distinct))
         return fits

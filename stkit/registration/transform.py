@@ -186,22 +186,16 @@ class Lattice:
     @classmethod
     def around(cls, points: np.ndarray) -> "Lattice":
         low, high = points.min(axis=0), points.max(axis=0)
-        step = max((high - low).max(), 1e-12) / (
-            const.NODES - 1 - 2 * 2
-        )  # a cubic spline reaches two nodes each way
+        rim = 2  # nodes, as far as a cubic spline reaches
+        step = max((high - low).max(), 1e-12) / (const.NODES - 1 - 2 * rim)
         frame = Transform.similarity(np.eye(2) / step, (const.NODES - 1) / 2 - (low + high) / 2 / step)
         across, down = np.indices((const.FINEST, const.FINEST)).reshape(2, -1)
         frequency = np.hypot(across, down)
         kept = frequency < const.FINEST
-        waves = np.cos(
-            np.pi * np.outer(np.arange(const.NODES) + 1 / 2, np.arange(const.FINEST)) / const.NODES
-        )
-        modes = (
-            waves[:, None, across[kept]]
-            * waves[:, down[kept]]
-            * (1 + (frequency[kept] / 2) ** 2) ** const.SPECTRUM
-        )
-        return cls(frame.matrix, modes)
+        middles = (np.arange(const.NODES) + 1 / 2) / const.NODES
+        waves = np.cos(np.pi * np.outer(middles, np.arange(const.FINEST)))
+        amplitudes = (1 + (frequency[kept] / 2) ** 2) ** const.SPECTRUM
+        return cls(frame.matrix, waves[:, None, across[kept]] * waves[:, down[kept]] * amplitudes)
 
     def basis(self, points: np.ndarray) -> np.ndarray:
         """Each mode's value at each point."""

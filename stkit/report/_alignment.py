@@ -28,11 +28,8 @@ def findings(results: Results) -> Items:
     shared = f", sharing {good['overlap'].mean():.0%} of their tissue on average" if len(good) else ""
     yield f"{len(good)} of {counted(len(pairs), 'pair')} of slices aligned well{shared}."
     if len(accuracy := pd.Series(results.optional("alignment_scores").get("plan_accuracy")).dropna()):
-        used = (
-            "guided the alignment"
-            if results.label_key in representations(results)
-            else "were not used to align"
-        )
+        did_guide = results.label_key in representations(results)
+        used = "guided the alignment" if did_guide else "were not used to align"
         where = f"in the {counted(len(accuracy), 'pair')} with labels"
         yield f"{accuracy.mean():.0%} of matched spots carry the same label, {where}. Labels {used}."
     slices = results.record[keys.ALIGNMENT]["slices"].astype(str)

@@ -21,13 +21,11 @@ from stkit.registration.pair import Link, PairAlignment
 from stkit.registration.plan import CostName
 from stkit.registration.transform import Transform, procrustes
 from stkit.tl._align_output import Landmarks, output_key, write
-from stkit.tl._align_pair import Inputs, check_landmarks, check_settings
+from stkit.tl._align_pair import LANDMARK_COLUMNS, Inputs, check_landmarks, check_settings
 
 logger = logging.getLogger(__name__)
 
 Runner = Callable[[Iterable[partial]], Iterable[Any]]
-
-_LANDMARK_COLUMNS = ["a", "b", "x_a", "y_a", "x_b", "y_b"]
 
 
 def align(
@@ -73,9 +71,8 @@ def align(
     settings = check_settings(alpha, cost, use_rep, overlap, warp, scale, allow_mirror, rng)
     inputs = Inputs(settings.cost, use_rep, layer, spatial_key, slice_key)
     rows, xy = _access.slice_rows(adata, slice_key), _access.positions(adata, spatial_key, slice_key)
-    specimens = list(_access.specimens(adata, slice_key).values())
-    links = [link for names in specimens for link in pairwise(names)]
-    if not links:
+    specimens = _access.specimens(adata, slice_key).values()
+    if not (links := _access.consecutive(adata, slice_key)):
         _explain_no_pairs(adata, len(rows), slice_key, spatial_key)
     earlier = partial(_earlier_landmarks, adata, key_added, links, rows, xy)
     marks = earlier() if landmarks is None else _read_landmarks(landmarks)
@@ -127,7 +124,7 @@ def align(
     record[key_added]["parameters"] = parameters
     if marks:
         places = [(*link, *a, *b) for link, sides in marks.items() for a, b in zip(*sides, strict=True)]
-        record[key_added]["landmarks"] = pd.DataFrame(places, columns=_LANDMARK_COLUMNS)
+        record[key_added]["landmarks"] = pd.DataFrame(places, columns=LANDMARK_COLUMNS)
     if record.get("stack", {}).get("alignment", keys.ALIGNMENT) == key_added:
         adata.obsm.pop(record.pop("stack", {}).get("key", keys.SPATIAL_3D), None)
     if key_added == keys.ALIGNMENT:
@@ -165,7 +162,7 @@ def _explain_no_pairs(adata: AnnData, n_slices: int, slice_key: str, spatial_key
 def _read_landmarks(given: Any) -> Landmarks:
     if isinstance(given, pd.DataFrame):
         table = pd.DataFrame(
-            {name: _access.lookup(given, name, "The landmarks' table") for name in _LANDMARK_COLUMNS}
+            {name: _access.lookup(given, name, "The landmarks' table") for name in LANDMARK_COLUMNS}
         )
         given = {
             link: (marks[["x_a", "y_a"]], marks[["x_b", "y_b"]])

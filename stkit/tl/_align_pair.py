@@ -21,6 +21,7 @@ from stkit.registration.plan import CostName
 logger = logging.getLogger(__name__)
 
 EXPRESSION = "X"  # in `use_rep`
+LANDMARK_COLUMNS = ["a", "b", "x_a", "y_a", "x_b", "y_b"]
 
 
 def align_pair(

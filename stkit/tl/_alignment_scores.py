@@ -29,17 +29,10 @@ def alignment_scores(
     `key` is the `key_added` of the alignment.
     """
     moves = pair_transforms(adata, key=key)
-    table = [
-        {"a": a, "b": b}
-        | _score(
-            adata.obsp[key][in_a][:, in_b],
-            xy[in_a],
-            moves[a, b].apply(xy[in_b]),
-            labels[in_a],
-            labels[in_b],
-        )
-        for a, b, in_a, in_b, xy, labels in _labelled_pairs(adata, label_key, key)
-    ]
+    table = []
+    for a, b, in_a, in_b, xy, labels in _labelled_pairs(adata, label_key, key):
+        plan, moved = adata.obsp[key][in_a][:, in_b], moves[a, b].apply(xy[in_b])
+        table.append({"a": a, "b": b} | _score(plan, xy[in_a], moved, labels[in_a], labels[in_b]))
     return pd.DataFrame(table, columns=["a", "b", *_SCORES])
 
 

@@ -58,10 +58,8 @@ def check_center(adata: AnnData, centre: AnnData, *, rng: int = 0) -> pd.DataFra
             sides, [moves[name] for name in names], shares, replace(settings, max_rounds=1)
         ).plans
     spots = sample(held_out.shape[0], _SPOTS, random)
-    average, truth = (
-        mixing(plans, shares)[spots] @ sparse.vstack(counts, "csr"),
-        _standardized(held_out[spots]),
-    )
+    average = mixing(plans, shares)[spots] @ sparse.vstack(counts, "csr")
+    truth = _standardized(held_out[spots])
     together, alone = (float(np.mean(truth * _standardized(guess))) for guess in (average, counts[0][spots]))
     helps = together > alone
     statement = (

@@ -121,13 +121,9 @@ def stored_tree(adata: AnnData, key: str = keys.DOMAIN) -> Tree | None:
     tree = records(adata, "domains").get(key, {}).get("tree")
     if tree is None or tree["pools_key"] not in adata.obsm:
         return None
-    arrays = (
-        np.asarray(adata.obsm[tree["pools_key"]])[:, 0],
-        tree["leaves"],
-        tree["parents"],
-        tree["profiles"],
-    )
-    return Tree(*arrays, int(tree["n_automatic"]), bool(tree["is_spatial"]))
+    pools = np.asarray(adata.obsm[tree["pools_key"]])[:, 0]
+    arrays = tree["leaves"], tree["parents"], tree["profiles"]
+    return Tree(pools, *arrays, int(tree["n_automatic"]), bool(tree["is_spatial"]))
 
 
 def domain_sharing(adata: AnnData, *, by: str = keys.SLICE, domain_key: str = keys.DOMAIN) -> pd.DataFrame:

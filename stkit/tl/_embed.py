@@ -103,20 +103,15 @@ def embed(
         {"slice": list(_access.slice_rows(adata, slice_key)), "neighbours": inputs.neighbours}
     )
     slices["pooled"] = np.bincount(pools.slice_of[pools.of_spot]) / np.bincount(pools.slice_of)
-    _access.record(adata).setdefault("embeddings", {})[key_added] = (
-        earlier
-        | trained
-        | {
-            "parameters": {
-                name: list(v) if isinstance(v, tuple) else v for name, v in asdict(chosen).items()
-            },
-            "batch_key": batch_key or slice_key,
-            "genes": adata.var_names[measured[inputs.genes]].to_numpy(object),
-            "gene_score": inputs.gene_score,
-            "slices": slices,
-            "used_alignment": plans.nnz > 0 and chosen.inputs == "components",
-        }
-    )
+    record = {
+        "parameters": {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(chosen).items()},
+        "batch_key": batch_key or slice_key,
+        "genes": adata.var_names[measured[inputs.genes]].to_numpy(object),
+        "gene_score": inputs.gene_score,
+        "slices": slices,
+        "used_alignment": plans.nnz > 0 and chosen.inputs == "components",
+    }
+    _access.record(adata).setdefault("embeddings", {})[key_added] = earlier | trained | record
 
 
 def _settings(preset: str, changes: dict[str, Any]) -> Settings:

@@ -94,10 +94,8 @@ def benchmark(
     random, labels = np.random.default_rng(rng), _codes(adata, label_key, keys.LABEL)
     named = {"stkit": keys.EMBEDDING} | {key: key for key in np.atleast_1d(embeddings).tolist()}
     supplied = {name: embedding(adata, key, slice_key) for name, key in named.items()}
-    pools, counts = (
-        pools_of(adata, slice_key, spatial_key),
-        pp.counts(adata, layer=layer, slice_key=slice_key),
-    )
+    pools = pools_of(adata, slice_key, spatial_key)
+    counts = pp.counts(adata, layer=layer, slice_key=slice_key)
     x = log_normalize(pools.sum(counts[:, embedded_genes(adata)]))
     components = x @ principal_axes(x[sample(x.shape[0], _PCA_SPOTS, random)], None, _COMPONENTS, random)
     components -= components.mean(axis=0)

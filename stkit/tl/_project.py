@@ -60,11 +60,8 @@ def project(
         for rows in progress("Projecting", pools.slices)
     ]
     key, (values, confidence, novelty) = key_added or label_key, np.hstack(found)[:, pools.of_spot]
-    new.obs[key], new.obs[f"{key}_confidence"], new.obs[keys.NOVELTY] = (
-        column.like(values),
-        confidence,
-        novelty,
-    )
+    new.obs[key], new.obs[f"{key}_confidence"] = column.like(values), confidence
+    new.obs[keys.NOVELTY] = novelty
     records(new, "domains").pop(key, None)  # it described the column that this replaces
     new.uns.pop(f"{key}_colors", None)
     if f"{label_key}_colors" in reference.uns:

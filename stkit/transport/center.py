@@ -8,7 +8,7 @@ from scipy import sparse
 
 from stkit._core import points
 from stkit._core.progress import progress
-from stkit._core.rows import log_normalize, mix_rows, row_sums, scale_rows, with_rest
+from stkit._core.rows import log_normalize, mix_rows, row_shares, with_rest
 from stkit._core.sums import weighted_sums
 from stkit._core.threads import spread
 from stkit.registration.frame import Framed, Slice
@@ -173,7 +173,7 @@ def mixing(plans: Sequence[sparse.csr_matrix], shares: np.ndarray) -> sparse.csr
     """Template spots × the spots of all slices: the weights, by plan mass and slice share, of each spot's mean."""
     mass = sparse.hstack([plan * share for plan, share in zip(plans, shares, strict=True)], "csr")
     mass.eliminate_zeros()
-    return scale_rows(mass, 1 / np.maximum(row_sums(mass), 1e-300))
+    return row_shares(mass)
 
 
 def _shares(slices: Sequence[Slice], plans: list[sparse.csr_matrix], given: np.ndarray | None) -> np.ndarray:

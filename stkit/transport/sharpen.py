@@ -22,10 +22,8 @@ def sharpen(template: Slice, other: Slice, move: Transform) -> Transform:
     moved, fit = move.apply(other.xy), partial(procrustes, mirror=move.mirrored, scale=move.scale)
     rigid = fit(other.xy, moved)
     # Expression leads, and only the likest spots are matched.
-    places, weights = (
-        (template.xy / unit, rigid.apply(other.xy) / unit),
-        (np.full(n, 1 / n), np.full(m, 1 / m)),
-    )
+    places = template.xy / unit, rigid.apply(other.xy) / unit
+    weights = np.full(n, 1 / n), np.full(m, 1 / m)
     plan = fgw.solve(Problem(*places, cost, *weights, alpha=0.01, mass=0.7), max_rounds=3).plan.tocoo()
     rigid = fit(other.xy[plan.col], template.xy[plan.row], plan.data)
     before, after = (points.nearest(template.xy, xy)[1][:, 0] for xy in (moved, rigid.apply(other.xy)))

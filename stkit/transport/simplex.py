@@ -36,11 +36,7 @@ def transport(
     balance = np.rint(np.concatenate([supply, -demand * (mass / demand.sum())]) / unit).astype(np.int64)
     balance[np.argmax(balance)] -= balance.sum()
     costs = costs.astype(np.float64) - costs.min()
-    graph = (
-        rows.astype(np.int32),
-        (columns + n_rows).astype(np.int32),
-        costs,
-    )  # each arc's tail, head and cost
+    graph = rows.astype(np.int32), (columns + n_rows).astype(np.int32), costs  # tails, heads and costs
     penalty = (costs.max() + tolerance) * min(len(balance), 1000)
     tree = _first_tree(graph, np.flatnonzero(guess), balance, penalty)
     _, arc, flow, _, potential = tree
