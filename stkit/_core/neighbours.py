@@ -98,4 +98,6 @@ def spatial_graph(xy: np.ndarray, slices: list[np.ndarray]) -> sparse.csr_matrix
     radius = 1.35 * distances[:, :4].max(axis=1, keepdims=True) + 1e-30
     is_other = table != np.arange(len(xy))[:, None]
     directed = links(table, is_other / (1 + (distances / radius) ** 12), len(xy))
-    return directed.maximum(directed.T)
+    graph = directed.maximum(directed.T)
+    graph.sum_duplicates()  # or scipy would sort it in place later, under other threads
+    return graph

@@ -57,6 +57,7 @@ def test_morans_i_matches_its_formula():
 def test_heavy_tailed_noise_is_not_spatial_but_a_faint_gradient_is():
     rng, (xy, slices) = np.random.default_rng(0), grid(30)
     graph, noise = spatial_graph(xy, slices), rng.lognormal(0, 3, (900, 500))
+    assert graph.copy().has_canonical_format  # threads share it, so scipy must find nothing to sort
     assert not smoothing.is_spatial(noise - noise.mean(axis=0), graph, 500)
     faint = rng.normal(size=(900, 1)) + (xy[:, :1] - 14.5) / 15
     assert smoothing.is_spatial(faint, graph, 500)
