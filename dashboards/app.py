@@ -1,13 +1,17 @@
 """All views behind a dataset picker, with the state of the page in its address."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+import numpy as np
 import panel as pn
 from bokeh.models import CustomJS
 
+from stkit import datasets, keys, pl, tl
 from stkit.errors import InputError
+from stkit.metrics.regions import surface
 from stkit.pl import page
 
 from .alignment import Alignment
@@ -163,7 +167,7 @@ class App:
         self.address.value = self.search
 
     def tick(self) -> None:
-        """Take in a rerun, a withdrawal or someone's edit. Failing those, and in a pause, draw one more view."""
+        """Take in a rerun, a withdrawal or someone's edit. Failing those, use a pause to prepare."""
         self.list_places()
         dataset, name = self.place
         view, version, busy = self.views[name], self.catalog.version(dataset), self.busy
@@ -176,6 +180,17 @@ class App:
             view.update(lambda: self.catalog.load(dataset))
         elif waiting and view and not busy:
             self.open(waiting[0], self.link(dataset, waiting[0]))
+        elif view and not busy:
+            _rehearse()
+
+
+@cache
+def _rehearse() -> None:
+    """Load, on a toy tissue, the libraries and compiled code that a first test, surface or PDF would wait for."""
+    toy = datasets.layered_tissue(n_slices=2, n_spots=40, n_genes=8, posed=False)
+    tl.markers(toy, keys.LABEL)
+    surface(np.c_[toy.obsm[keys.SPATIAL], toy.obs[keys.SLICE_Z]], np.ones(toy.n_obs, bool))
+    pl.to_bytes(pl.spatial(toy, keys.LABEL))
 
 
 def _light(markup: str) -> pn.pane.HTML:

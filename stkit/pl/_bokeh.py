@@ -47,11 +47,13 @@ class Scene:
         """The figure's panels under one toolbar."""
         panels, columns = panels_of(figure)
         linked = options_of(figure).get("shared_axes", False)
-        children = [
-            (self._plot(panel, number, linked), *divmod(number, columns))
-            for number, panel in enumerate(panels)
-            if not isinstance(panel, hv.Empty)
-        ]
+        children, windows = [], dict[Any, int]()
+        for number, panel in enumerate(panels):
+            if not isinstance(panel, hv.Empty):
+                look, link = options_of(panel), f"panel {number}"
+                if _is_map(panel) and linked and look["shared_axes"]:
+                    link = f"window {windows.setdefault(look['xlim'], len(windows))}"
+                children.append((self._plot(panel, number, link * _is_map(panel)), *divmod(number, columns)))
         tools = self.tools if any(map(_is_map, panels)) else {}
         proxies = {kind: Model("ToolProxy", tools=[tool]) for kind, tool in tools.items()}
         toolbar = self._toolbar(proxies, [Model("SaveTool")])
@@ -61,12 +63,18 @@ class Scene:
         active = {gesture: tools.get(kind) for gesture, kind in self.active.items()}
         return Model("Toolbar", tools=[*tools.values(), *others], logo=None, **active)
 
-    def _plot(self, panel: Any, number: int, linked: bool) -> Model:
-        look, link = options_of(panel), ""
+    def _shared(self, link: str, wanted: list[Model]) -> list[Model]:
+        """The ranges of the maps that zoom together. They keep their zoom until they are to show another window."""
+        for kept, own in zip(self.ranges.setdefault(link, wanted), wanted, strict=True):
+            if kept.built and kept.properties != own.properties:
+                kept.built.update(**own.properties)
+            kept.properties = own.properties
+        return self.ranges[link]
+
+    def _plot(self, panel: Any, number: int, link: str) -> Model:
+        look = options_of(panel)
         ranges = [_range(look.get(f"{axis}lim")) for axis in "xy"]
-        if _is_map(panel):
-            link = f"{look['xlim']} of {'all' if linked and look['shared_axes'] else number}"
-            ranges = self.ranges.setdefault(link, ranges)
+        ranges = self._shared(link, ranges) if link else ranges
         renderers, hovers = list[Model](), []
         for layer in layers_of(panel):
             renderers.append(renderer := _renderer(layer, ranges))
@@ -104,7 +112,8 @@ def _is_map(panel: Any) -> bool:
 def _range(ends: Any) -> Model:
     if ends is None:
         return Model("DataRange1d")
-    return Model("Range1d", start=float(ends[0]), end=float(ends[1]))
+    start, end = map(float, ends)
+    return Model("Range1d", start=start, end=end, reset_start=start, reset_end=end)
 
 
 def _axis(look: dict[str, Any], name: str) -> list[Model]:

@@ -217,7 +217,8 @@ def _array_pools(first: Slice, second: Slice) -> list[np.ndarray]:
 
 
 def _pooled(first: Slice, second: Slice, pools: list[np.ndarray]) -> tuple[Slice, Slice]:
-    return first.pooled(pools[0]), second.pooled(pools[1])
+    a, b = spread(lambda side: (first, second)[side].pooled(pools[side]), (0, 1))
+    return a, b
 
 
 def _unpooled(

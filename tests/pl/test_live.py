@@ -79,6 +79,28 @@ def test_a_map_sharpens_on_zoom_and_keeps_it_when_recoloured(tiny, show):
     assert page.evaluate(IMAGES) == pytest.approx([np.ptp(zoomed)] * 2, rel=0.01)
 
 
+def test_a_map_of_another_size_is_shown_whole_in_the_same_plot(tiny, show, tab):
+    xy = np.indices((20, 20)).reshape(2, -1).T
+    figures = {
+        name: pl.spatial(tiny(xy * 1.0, um_per_unit=unit), "A") for name, unit in (("1", 1.0), ("5", 5.0))
+    }
+
+    def build(choice):
+        live = pl.Live(figures["1"], scroll=True)
+        pn.bind(lambda name: live.update(figures[name]), choice, watch=True)
+        return live
+
+    page = show(build, figures)
+    whole, plot = page.evaluate(RANGE), page.evaluate(f"{PLOT}.model.id")
+    page.mouse.move(160, 140)
+    page.mouse.wheel(0, -400)
+    page.wait_for_function(f"{RANGE}[1] - {RANGE}[0] < {0.9 * np.ptp(whole)}")
+    page.locator("select").select_option("5")
+    page.wait_for_function(f"{RANGE}[1] > {whole[1]}")
+    assert page.evaluate(RANGE) == pytest.approx(5 * np.array(whole))
+    assert page.evaluate(f"{PLOT}.model.id") == plot
+
+
 def test_a_live_figure_may_gain_images_panels_and_keys(block, show, tab):
     photo = {"images": {"hires": np.ones((200, 200, 3))}, "scalefactors": {"tissue_hires_scalef": 1}}
     block.uns["spatial"] = {"a": photo}
