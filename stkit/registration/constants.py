@@ -6,7 +6,7 @@ work: more of it changes little.
 
 # fmt: off
 # Features
-N_FEATURES = 12  # fitted: 20 or 32 separate right from wrong poses no better
+N_FEATURES = 16  # fitted: 8 align worse, and 20 no better
 MAX_SITES = 6_000  # budget: above a Visium section, so that only larger slices are pooled
 POOLS = 300  # budget: groups of sites, for components, coarse fits and samples
 POOL_SITES = 5  # fitted: the fewest in such a group, for components
@@ -58,6 +58,7 @@ STIFFNESS = 2000.0  # fitted: of a warp; a third of it or thrice as much aligns 
 
 # Refinement
 STEPS = 3  # budget: Gauss–Newton steps on the sites, and rounds of reweighting; coarse fits take twice as many
+WARP_STEPS = 6  # budget: at each stage of a warp that is scored; the final warp takes twice as many
 OVERSTEP = 1.3  # fitted: noise in the slopes inflates the curvature, which makes plain steps too short
 TOLERANCE = 0.02  # budget: a step of this share of the kernel's width ends a fit
 EMPHASIS = 1.5  # fitted: a direction of feature space is weighted by this power of the slices' correlation in it
@@ -75,14 +76,15 @@ PATCHES = 64  # judgement: parts of a slice that are taken as independent
 PATCH_SITES = 8  # judgement: the fewest in a patch
 EMPTY_ROWS = 4  # judgement: imagined sites without correlation, so that a small overlap cannot score by luck
 POOLING = 4  # convention: sites in each pool of a pyramid, which halves the resolution
+IMPORTANCE = 0.25  # fitted: a feature counts by this power of its variance, as weak ones hold an array's artefacts
 HIGHEST = 0.98  # numerical: the highest correlation, which keeps the gain of exact copies finite
 MODEL_ERROR = 0.02  # measured: pooling alone moves a gain by this share between equal poses
 ANOTHER_ANSWER = 0.12  # definition: poses that differ by this share of the tissue's width are different answers
 SIGNIFICANCE = 0.01  # convention: for the surrogates' tail probability
-LEAD = 1.96  # convention: standard errors, for a 95% interval
+LEAD = 2.33  # convention: standard errors, for the same level on one side
 ALIKE = 0.5  # measured: neighbours' regions correlate from 0.6 up, and other patients' mostly under 0.45
 NEARBY_WEIGHT = 2.5  # fitted: of expression against the prior within one answer, for each unit of squared evidence
-DETAIL = 0.6  # measured: nats a spot; neighbours share 0.65 or more, and most other parts of one organ under 0.55
+DETAIL = 0.75  # measured: nats a spot; neighbours share 0.85 or more, and most other parts of one organ under 0.65
 MAX_STRAIN = 0.15  # measured: share of the radius; neighbours need up to 0.1, or 0.15 in a fly embryo
 
 # Plan

@@ -48,13 +48,13 @@ class Fitter:
         xy = self.target.xy
         patches = points.group(xy, min(len(xy) // const.PATCH_SITES + 2, const.SQUARES), rounds=1)
         halves = np.argsort(points.spatial_order(points.averager(patches) @ xy))[patches] % 2
-        fits = spread(lambda half: self._bend(pose, const.STEPS, halves != half), (0, 1))
+        fits = spread(lambda half: self._bend(pose, const.WARP_STEPS, halves != half), (0, 1))
         moved = [self._moved(fit)[: len(xy)] for fit in fits]
         return np.where(halves[:, None], moved[1], moved[0])
 
     def warp(self, pose: Transform) -> Transform:
         """The warp fitted to all sites."""
-        fit = self._bend(pose, 2 * const.STEPS, True)
+        fit = self._bend(pose, 2 * const.WARP_STEPS, True)
         return fit.pose @ self.lattice.warp(fit.weights)
 
     def _bend(self, pose: Transform, steps: int, seen: np.ndarray | bool) -> Fit:

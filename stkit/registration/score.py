@@ -75,6 +75,8 @@ class Target:
             self.levels.append(pools)
         self._down = [kernel.T.tocsr() for kernel in self._up]
         own = self._pyramid(self.features, np.ones(len(self.xy), np.float32))
+        spreads = (a.features.var(axis=0) + b.features.var(axis=0) + 1e-12) ** const.IMPORTANCE
+        self._importance = (spreads / spreads.mean()).astype(np.float32)
         self._whiteners = [whitener(detail, const.SHRINKAGE) for _, _, detail in own]
 
     def summed(self, values: np.ndarray, levels: range) -> np.ndarray:
@@ -99,7 +101,8 @@ class Target:
             per_site = np.float32(len(mass) / len(cover))
             # Detail cannot agree better than the regions do. An array's own barcode effects would, and only they.
             under, own = (side @ white for side in np.hsplit(detail, 2))
-            gains = up @ gains + per_site * _log_ratios(under, own, mass * per_site, correlation)
+            ratios = _log_ratios(under, own, mass * per_site, correlation) @ self._importance
+            gains = up @ gains + per_site * ratios
         return Prediction(places, cover, np.bincount(self.patches, gains * cover), correlation)
 
     def _pyramid(self, values: np.ndarray, mass: np.ndarray) -> list[Level]:
@@ -119,11 +122,10 @@ def _correlation(both: np.ndarray, mass: np.ndarray) -> float:
 
 
 def _log_ratios(a: np.ndarray, b: np.ndarray, weights: np.ndarray, limit: float) -> np.ndarray:
-    """Each row's log likelihood ratio for correlated against independent columns, with correlations up to `limit`."""
+    """Each entry's log likelihood ratio for columns that correlate, by up to `limit`, against independent ones."""
     shares = weights / (weights.sum() + 1e-6)
     a, b = (saturated(side, shares) for side in (a, b))
     a, b = (side / np.sqrt(shares @ side**2 + 1e-4) for side in (a, b))
     shrinkage = const.HIGHEST * weights.sum() / (weights.sum() + const.EMPTY_ROWS)
     r = shrinkage * (shares @ (a * b)).clip(0, max(limit, 0))
-    quadratic = (a * b) @ (r / (1 - r**2)) - (a**2 + b**2) @ (r**2 / (1 - r**2)) / 2
-    return quadratic - np.log1p(-(r**2)).sum() / 2
+    return (a * b - (a**2 + b**2) * r / 2) * (r / (1 - r**2)) - np.log1p(-(r**2)) / 2

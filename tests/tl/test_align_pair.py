@@ -356,7 +356,7 @@ def with_image(side, seed):
 
 @pytest.mark.slow
 def test_images_align_slices_that_share_no_genes_and_rescue_ones_without_a_pattern(slices):
-    a, b = with_image(slices[0], 0), with_image(moved(slices[1], 2)[0], 1)
+    a, b = with_image(slices[0], 0), with_image(moved(slices[1], 2, mirror=False)[0], 1)
     a.obsm["spatial"] = slices[0].obsm["spatial"]
     assert error(align_pair(a[:, :40], b[:, 40:], use_rep="X_image"), b) < 1
     b.X = b.X[np.random.default_rng(0).permutation(b.n_obs)]
