@@ -84,7 +84,7 @@ SIGNIFICANCE = 0.01  # convention: for the surrogates' tail probability
 LEAD = 2.33  # convention: standard errors, for the same level on one side
 ALIKE = 0.5  # measured: neighbours' regions correlate from 0.6 up, and other patients' mostly under 0.45
 NEARBY_WEIGHT = 2.5  # fitted: of expression against the prior within one answer, for each unit of squared evidence
-DETAIL = 0.75  # measured: nats a spot; neighbours share 0.85 or more, and most other parts of one organ under 0.65
+DETAIL = 0.65  # measured: nats a spot; nearly all neighbours share more, and nearly all other parts of one organ less
 MAX_STRAIN = 0.15  # measured: share of the radius; neighbours need up to 0.1, or 0.15 in a fly embryo
 
 # Plan

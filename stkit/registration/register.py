@@ -171,7 +171,7 @@ def _register(prior: Prior, warp: bool, rng: int) -> Registration:
         p_value=p_value,
         lead=min((rigid.lead_over(one.prediction) for one in others), default=np.inf),
         correlation=prediction.correlation,
-        agreement=fullest.gain / float(fullest.cover.sum() + 1),
+        agreement=fullest.agreement,
         shared_area=float(2 * area_b * prediction.cover.mean() / (prior.a.area + area_b)),
         strain=_strain(target.xy, transform, prediction.cover + 1e-9),
     )

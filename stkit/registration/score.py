@@ -24,6 +24,7 @@ class Prediction:
     places: np.ndarray
     cover: np.ndarray  # of each site by the first slice, from 0 to 1
     gains: np.ndarray  # of each patch, in nats
+    agreement: float  # the mean gain of a covered site, if weak features count in full
     correlation: float  # of the slices' regional features, in the overlap
 
     @property
@@ -96,14 +97,16 @@ class Target:
         pyramid = self._pyramid(np.hstack([under, self.features]), cover)
         regions = next((level for level in pyramid[1:] if len(level[0]) <= const.REGIONS), pyramid[0])
         correlation = _correlation(*regions[:2])
-        gains = np.zeros(1, np.float32)
+        gains = np.zeros((1, under.shape[1]), np.float32)
         for (_, mass, detail), white, up in [*zip(pyramid, self._whiteners, self._up, strict=True)][::-1]:
             per_site = np.float32(len(mass) / len(cover))
             # Detail cannot agree better than the regions do. An array's own barcode effects would, and only they.
             under, own = (side @ white for side in np.hsplit(detail, 2))
-            ratios = _log_ratios(under, own, mass * per_site, correlation) @ self._importance
-            gains = up @ gains + per_site * ratios
-        return Prediction(places, cover, np.bincount(self.patches, gains * cover), correlation)
+            gains = up @ gains + per_site * _log_ratios(under, own, mass * per_site, correlation)
+        of_patches = np.bincount(self.patches, gains @ self._importance * cover)
+        return Prediction(
+            places, cover, of_patches, float((cover @ gains).sum() / (cover.sum() + 1)), correlation
+        )
 
     def _pyramid(self, values: np.ndarray, mass: np.ndarray) -> list[Level]:
         pyramid = []

@@ -43,9 +43,8 @@ def tally(cases, *by):
 
 def hard(_):
     """The truth is the fit of the whole sections, and wrong is off by a tenth of the whole tissue's width."""
-    cases = (
-        case for seed in (5, 6, 7) for case in hard_pairs.hard_pairs(DATA, seed)
-    )  # not the seeds of tuning
+    seeds = range(11, 17)  # lower ones served for tuning
+    cases = (case for seed in seeds for case in hard_pairs.hard_pairs(DATA, seed))
     yield from tally(cases, "kind").drop(columns="agreement").to_dict("records")
 
 
