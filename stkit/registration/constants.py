@@ -15,7 +15,7 @@ DEPTH = 0.3  # fitted: counts are scaled to this share of their median total, so
 SHRINKAGE = 0.5  # fitted: share of the mean variance that is added to each, so that noise is not whitened up
 RIDGE = 1e-3  # numerical: the same, where it only keeps an empty direction from dividing by zero
 STRAY = 0.98  # judgement: spots thrice as far from the middle as this quantile are not on the tissue
-OUTER = 0.618  # geometry: share of the radius beyond which a spot may set an axis; it falls between an array's rings
+OUTER = 0.618  # judgement: share of the radius beyond which a spot may set an axis; not round, so grids give no ties
 PIECE_SAMPLE = 30_000  # budget: spots among which gaps are looked for
 PIECE_NEIGHBOURS = 16  # geometry: two rings of an array, so that one missing row does not cut a tissue
 SMALLEST_PIECE = 0.05  # judgement: as a share of the largest; smaller ones move with their nearest
@@ -54,7 +54,7 @@ DIRECTIONS = 180  # budget: in which an outline is measured
 SAME_SPACING = 0.02  # measured: HER2's jittered arrays differ in spacing by less
 SAME_OUTLINE = 0.015  # fitted: relative gap between two outlines that were drawn alike, as BaristaSeq's were
 OUTLINE_ODDS = 200  # fitted: for a pose at which they coincide
-STIFFNESS = 2000.0  # fitted: of a warp; a third of it or thrice as much aligns the labelled series worse
+STIFFNESS = 2000.0  # fitted: of a warp; half of it aligns the labelled series about as well
 
 # Refinement
 STEPS = 3  # budget: Gauss–Newton steps on the sites, and rounds of reweighting; coarse fits take twice as many
@@ -85,12 +85,12 @@ LEAD = 2.33  # convention: standard errors, for the same level on one side
 ALIKE = 0.5  # measured: neighbours' regions correlate from 0.6 up, and other patients' mostly under 0.45
 NEARBY_WEIGHT = 2.5  # fitted: of expression against the prior within one answer, for each unit of squared evidence
 DETAIL = 0.65  # measured: nats a spot; nearly all neighbours share more, and nearly all other parts of one organ less
-MAX_STRAIN = 0.15  # measured: share of the radius; neighbours need up to 0.1, or 0.15 in a fly embryo
+MAX_STRAIN = 0.15  # measured: share of the radius; neighbours need up to 0.1, and more only in a fly embryo
 
 # Plan
 REACH = 1.25  # geometry: kernel widths within which the other slice must have a spot; just under an array's step
-BLUR = 0.25  # fitted: in kernel widths, how far the first plan spreads a spot
-DISTRUST = 4  # fitted: the power of the robust weights at which a lesion stops passing for usual disagreement
+BLUR = 0.25  # judgement: in kernel widths, how far the first plan spreads a spot
+DISTRUST = 4  # judgement: the power of the robust weights at which a lesion stops passing for usual disagreement
 LEAST_EMPHASIS = 0.25  # judgement: of a direction in which the slices do not correlate, so that a lesion still shows
 OUTLIER = 3.0  # judgement: times the usual difference between two contexts, beyond which places are not alike
 SLIGHT = 0.08  # fitted: a difference under this share of unrelated places' is always alike
