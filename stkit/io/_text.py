@@ -204,6 +204,9 @@ def _parse(block: dict[int, str], is_text: np.ndarray, separator: str, path: Pat
     if (rows.value_lengths().to_numpy() != width).any():  # quotes may hold a separator
         quoted = zip(block, _split(block.values(), separator), strict=False)
         rows = pyarrow.array(_fitted(row, width, False, f"{path}, line {n}") for n, row in quoted)
+        if len(rows) < len(block):
+            line = next(n for n, text in block.items() if text.count('"') % 2)
+            raise InputError(f"{path}, line {line}, has a line break inside a cell. Remove it.")
     fields, in_text = rows.flatten(), np.tile(is_text, len(rows))
     at = np.flatnonzero(np.asarray(compute.not_equal(fields, "0")) & ~in_text)
     starts = np.searchsorted(at, np.arange(len(rows) + 1) * width)

@@ -177,3 +177,11 @@ def test_label_files(write):
     for text, cause in {"barcode,label\nZZ,a\n": "names none", "barcode,u,v\nAC-1,a,b\n": "no clear"}.items():
         with pytest.raises(InputError, match=f"l.csv.*{cause}"):
             io.read_slice(counts, coordinates=xy, labels=write("l.csv", text))
+
+
+def test_a_line_break_inside_a_cell_is_named(tmp_path):
+    rows = [f"spot{n},{n},{n % 3},1,2" for n in range(20)]
+    rows[14] = '"spot\n14",14,2,1,2'
+    (path := tmp_path / "counts.csv").write_text("\n".join(["barcode,x,y,Actb,Mobp", *rows]))
+    with pytest.raises(InputError, match="line 16, has a line break"):
+        io.read_slice(path)
