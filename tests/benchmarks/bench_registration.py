@@ -165,4 +165,17 @@ def histology(_):
         }
 
 
-PARTS = [consecutive, hard, traps, series, rigid_copies, pieces, foreign, histology]
+def image_with_expression(_):
+    sections = [side.copy() for side in hard_pairs.load(DATA, "dlpfc")]
+    for name, side in enumerate(sections, 151673):
+        side.obsm["X_image"] = hard_pairs.histology(DATA, name)[side.obs_names].obsm["X_image"].copy()
+    for number, (a, b) in enumerate(pairwise(sections)):
+        b, row = moved(b, number)[0], {"first": 151673 + number}
+        for title, use_rep in {"expression": None, "with the image": ["X", "X_image"]}.items():
+            pair = align_pair(a, b, use_rep=use_rep)
+            row[title] = agreement(a, b, pair.transform.apply(b.obsm["spatial"]))
+            row[f"verdict, {title}"] = pair.verdict
+        yield row
+
+
+PARTS = [consecutive, hard, traps, series, rigid_copies, pieces, foreign, histology, image_with_expression]
