@@ -35,9 +35,9 @@ def pitch(points: np.ndarray) -> float:
     return float(typical * np.sqrt(2 * np.pi / distances.shape[1])) or spacing(points)
 
 
-def is_grid(points: np.ndarray, k: int = 2) -> bool:
-    """Whether a typical point's `k` nearest are equally far, as in an array."""
-    distances = nearest(points, thinned(points, _FEW), 1 + k)[0]
+def is_grid(points: np.ndarray) -> bool:
+    """Whether a typical point's two nearest are equally far, as in an array."""
+    distances = nearest(points, thinned(points, _FEW), 3)[0]
     return bool(np.median(distances[:, -1]) < _EVEN * np.median(distances[:, min(1, len(points) - 1)]))
 
 

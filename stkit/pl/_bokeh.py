@@ -50,10 +50,10 @@ class Scene:
         children, windows = [], dict[Any, int]()
         for number, panel in enumerate(panels):
             if not isinstance(panel, hv.Empty):
-                look, link = options_of(panel), f"panel {number}"
-                if _is_map(panel) and linked and look["shared_axes"]:
+                look, link = options_of(panel), f"panel {number}" if _is_map(panel) else ""
+                if link and linked and look["shared_axes"]:
                     link = f"window {windows.setdefault(look['xlim'], len(windows))}"
-                children.append((self._plot(panel, number, link * _is_map(panel)), *divmod(number, columns)))
+                children.append((self._plot(panel, number, link), *divmod(number, columns)))
         tools = self.tools if any(map(_is_map, panels)) else {}
         proxies = {kind: Model("ToolProxy", tools=[tool]) for kind, tool in tools.items()}
         toolbar = self._toolbar(proxies, [Model("SaveTool")])

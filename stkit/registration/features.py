@@ -102,9 +102,8 @@ def _components(places: tuple[np.ndarray, ...], matrices: tuple[Any, ...]) -> li
     # A representation with a pattern in one slice only, such as a failed library's, must not outvote another.
     n = len(means[0])
     patterns = [np.mean(own**2) + 1e-30 for own in (gram[:n, :n], gram[n:, n:])]
-    strengths = np.maximum(strengths[::-1] / (abs(strengths[-1]) + 1e-30), 0) * np.sqrt(
-        min(patterns) / max(patterns)
-    )
+    balance = np.sqrt(min(patterns) / max(patterns))
+    strengths = np.maximum(strengths[::-1] / (abs(strengths[-1]) + 1e-30), 0) * balance
     features = [dense(matrix @ (axes * weights[:, None])) for matrix in matrices]
     features = [side - side.mean(axis=0, dtype=float) for side in features]
     deviations = np.sqrt(sum(side.var(axis=0) for side in features) / 2)

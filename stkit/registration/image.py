@@ -18,9 +18,8 @@ def stain_features(image: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """
     colours = image.reshape(*image.shape[:2], -1)
     colours = colours[..., :3] if colours.shape[2] >= 3 else colours[..., :1].repeat(3, axis=2)
-    density = -np.log(
-        colours.astype(np.float32).clip(min=0) / (np.float32(colours.max()) + 1e-12) + const.DARKEST
-    )
+    brightest = np.float32(colours.max()) + 1e-12
+    density = -np.log(colours.astype(np.float32).clip(min=0) / brightest + const.DARKEST)
     pitch = max(points.pitch(pixels), 2.0)
     step = max(int(pitch / const.PIXELS_PER_SPOT), 1)
     at = (pixels.T[::-1] - step // 2) / step

@@ -47,9 +47,8 @@ def solve_given_mass(
     """Transport of the problem's mass, from a plan or else from the registered poses of the second slice's `xy`."""
     transform = registration.transform
     growth = prior.b.area * transform.scale**2 / prior.a.area
-    if (
-        problem.mass < 1 and growth > 1 + const.SIMILAR
-    ):  # it gets as much mass for each unit of area as the first
+    if problem.mass < 1 and growth > 1 + const.SIMILAR:
+        # The larger slice gets as much mass for each unit of area as the first.
         problem = replace(problem, demand=problem.demand * growth)
     if start is not None:
         posed = replace(problem, b=(transform if transform.warps else prior.start or transform).apply(xy))

@@ -110,9 +110,8 @@ def _information(correlation: float) -> float:
 def _same(one: Transform, other: Transform, sample: np.ndarray) -> bool:
     """Whether two transforms are one answer."""
     here, there = (move.apply(points.thinned(sample, const.POOLS)) for move in (one, other))
-    return bool(
-        np.linalg.norm(here - there, axis=1).mean() <= const.ANOTHER_ANSWER * np.ptp(here, axis=0).max()
-    )
+    apart = np.linalg.norm(here - there, axis=1).mean()
+    return bool(apart <= const.ANOTHER_ANSWER * np.ptp(here, axis=0).max())
 
 
 def _long_links(roots: list[int]) -> list[Ends]:

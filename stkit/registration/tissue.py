@@ -31,8 +31,8 @@ def pieces(xy: np.ndarray) -> np.ndarray:
     part = np.unique(part[solid], return_inverse=True)[1][nearest(spots[solid], spots)[1][:, 0]]
     member = sparse.csr_matrix((np.ones(len(part)), (np.arange(len(part)), part)))
     side = np.sqrt(np.bincount(part))
-    joined = (member.T @ mutual @ member).toarray() > np.maximum(
-        half, const.FRONT * np.minimum.outer(side, side)
-    )
+    # A sparse layer joins its two sides along a whole front.
+    front = np.maximum(half, const.FRONT * np.minimum.outer(side, side))
+    joined = (member.T @ mutual @ member).toarray() > front
     piece = connected_components(joined, directed=False)[1][part][nearest(spots, xy)[1][:, 0]]
     return np.argsort(np.argsort(-np.bincount(piece), kind="stable"))[piece]

@@ -124,7 +124,9 @@ def center(
     is_counts = base.is_counts
     values = pp.counts(adata, layer=layer, slice_key=slice_key) if is_counts else _access.matrix(adata, layer)
     average, factors = _average(adata, values, mixing(fit.plans, fit.shares) @ to_spots, own[0]), fit.factors
-    if (n_fitted := len(factors.loadings)) < adata.n_vars or pooled:
+    n_columns = len(factors.loadings)
+    n_genes = n_columns if n_columns == base.values.shape[1] else n_columns - 1  # one column sums the rest
+    if n_columns < adata.n_vars or pooled:
         target = log_normalize(average) if is_counts and cost != "kl" else average
         factors = nmf.regress(target, factors.weights)
 
@@ -145,9 +147,7 @@ def center(
         "objective": np.array(fit.objectives),
         "converged": fit.converged,
         "pooled": pooled,
-        "genes": n_fitted
-        if n_fitted == base.values.shape[1]
-        else n_fitted - 1,  # less the column of the rest
+        "genes": n_genes,
         "parameters": inputs | asdict(settings),
     }
     return centre
